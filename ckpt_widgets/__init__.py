@@ -1,0 +1,75 @@
+"""A notebook workbench for model checkpoints."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ckpt_widgets import plots, samples
+    from ckpt_widgets.analysis.diff import diff
+    from ckpt_widgets.analysis.lora import lora_experts
+    from ckpt_widgets.bridges.mix_module import MixModule
+    from ckpt_widgets.bridges.weight_trans import WeightTrans
+    from ckpt_widgets.checkpoint import Checkpoint
+    from ckpt_widgets.core.errors import CheckpointError
+    from ckpt_widgets.mapping.converter import Converter
+    from ckpt_widgets.mapping.hooks import DROP
+    from ckpt_widgets.widgets.editor import KeyMappingEditor
+    from ckpt_widgets.widgets.explorer import CheckpointExplorer
+    from ckpt_widgets.widgets.footprint import Footprint
+    from ckpt_widgets.widgets.lora import LoraExpertHeatmap
+    from ckpt_widgets.widgets.overview import Overview
+    from ckpt_widgets.widgets.shapes import ShapeHistogram
+    from ckpt_widgets.widgets.tree import ParameterTree
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DROP",
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointExplorer",
+    "Converter",
+    "Footprint",
+    "KeyMappingEditor",
+    "LoraExpertHeatmap",
+    "MixModule",
+    "Overview",
+    "ParameterTree",
+    "ShapeHistogram",
+    "WeightTrans",
+    "diff",
+    "lora_experts",
+    "plots",
+    "samples",
+]
+
+# Imported on first use, so that opening a file pays for neither widgets nor torch.
+_HOMES = {
+    "DROP": "mapping.hooks",
+    "Checkpoint": "checkpoint",
+    "CheckpointError": "core.errors",
+    "CheckpointExplorer": "widgets.explorer",
+    "Converter": "mapping.converter",
+    "Footprint": "widgets.footprint",
+    "KeyMappingEditor": "widgets.editor",
+    "LoraExpertHeatmap": "widgets.lora",
+    "MixModule": "bridges.mix_module",
+    "Overview": "widgets.overview",
+    "ParameterTree": "widgets.tree",
+    "ShapeHistogram": "widgets.shapes",
+    "WeightTrans": "bridges.weight_trans",
+    "diff": "analysis.diff",
+    "lora_experts": "analysis.lora",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

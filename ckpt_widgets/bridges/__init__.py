@@ -1,0 +1,1 @@
+"""Stand-ins for other libraries' classes. The only place that imports paddle, and only on use."""

@@ -1,0 +1,105 @@
+"""Reading a record's values: whole, or a block at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ckpt_widgets.core import strides
+from ckpt_widgets.core.blobs import ComputedBlob, Reader
+from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY, as_bytes
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.limits import check_expansion
+from ckpt_widgets.core.record import TensorRecord
+
+BLOCK_BYTES = 4 * 2**20
+_ALWAYS_READ_SPAN = 64 * 2**10
+_LARGEST_READ_SPAN = 8 * 2**20
+
+
+def open_values(record: TensorRecord) -> Reader:
+    """A reader for the record and for any view of it."""
+    if record.blob is None:
+        raise CheckpointError(
+            f"This {record.dtype} tensor of shape {list(record.shape)} has no values: it is on the meta device, "
+            "or was saved from there. Use a model or a file that holds the weights."
+        )
+    if record.stride is not None:
+        check_expansion(record.blob.name or "This tensor", _span_bytes(record), record.nbytes)
+    return record.blob.open()
+
+
+def read_array(record: TensorRecord, reader: Reader | None = None) -> np.ndarray:
+    """The values as a new C-order array. Pass a reader from `open_values` to read many views of one tensor."""
+    if 0 in record.shape:
+        return np.empty(record.shape, NUMPY[record.dtype])
+    if reader is None:
+        blob = record.blob
+        if isinstance(blob, ComputedBlob) and record.is_contiguous and record.nbytes == blob.size:
+            return _owned(blob.compute(), record)
+        with open_values(record) as reader:
+            return read_array(record, reader)
+    values = np.empty(record.shape, NUMPY[record.dtype])
+    _gather(record, reader, values)
+    return values
+
+
+def iter_blocks(record: TensorRecord, block_bytes: int = BLOCK_BYTES) -> Iterator[np.ndarray]:
+    """The values in C order, as flat arrays of at most `block_bytes`. Each is valid until the next is asked for."""
+    if 0 in record.shape:
+        return
+    itemsize = ITEMSIZE[record.dtype]
+    count = max(block_bytes // itemsize, 1)
+    with open_values(record) as reader:
+        if not record.is_contiguous:
+            for part in split_rows(record, count):
+                yield read_array(part, reader).reshape(-1)
+            return
+        buffer = np.empty(min(count, record.numel), NUMPY[record.dtype])
+        for done in range(0, record.numel, count):
+            block = buffer[: record.numel - done]
+            reader.read_into(record.position + done * itemsize, as_bytes(block).data)
+            yield block
+
+
+def split_rows(record: TensorRecord, count: int) -> Iterator[TensorRecord]:
+    """Views of at most `count` elements that cover the record in C order. Equal shapes split alike."""
+    if record.numel <= count:
+        yield record
+    elif rows := count // (record.numel // record.shape[0]):
+        for row in range(0, record.shape[0], rows):
+            yield record.narrow(0, row, row + rows)
+    else:
+        for row in range(record.shape[0]):
+            yield from split_rows(record.select(0, row), count)
+
+
+def _span_bytes(record: TensorRecord) -> int:
+    return strides.span(record.shape, record.strides) * ITEMSIZE[record.dtype]
+
+
+def _owned(computed: np.ndarray, record: TensorRecord) -> np.ndarray:
+    # A computation may hand back a view of the user's own memory, which a write must never reach.
+    if not (computed.flags.owndata and computed.flags.writeable):
+        computed = computed.copy()
+    return as_bytes(computed).view(NUMPY[record.dtype]).reshape(record.shape)
+
+
+def _gather(record: TensorRecord, reader: Reader, out: np.ndarray) -> None:
+    if record.is_contiguous and out.flags.c_contiguous:
+        reader.read_into(record.position, as_bytes(out).data)
+        return
+    span = _span_bytes(record)
+    if span <= max(_ALWAYS_READ_SPAN, min(4 * record.nbytes, _LARGEST_READ_SPAN)):
+        storage = np.empty(span, np.uint8)
+        reader.read_into(record.position, storage.data)
+        # Plain bits, because as_strided knows no ml_dtypes type and a float copy may alter a NaN.
+        bits = np.dtype(f"u{out.itemsize}" if out.itemsize <= 8 else f"V{out.itemsize}")
+        steps = [step * out.itemsize * (size > 1) for size, step in zip(record.shape, record.strides, strict=True)]
+        out.view(bits)[...] = as_strided(storage.view(bits), record.shape, steps)
+        return
+    # Halve along the slowest axis until the gaps between wanted elements are cheap to read through.
+    axis = next(axis for axis in strides.storage_order(record.strides) if record.shape[axis] > 1)
+    middle = record.shape[axis] // 2
+    for start, stop in ((0, middle), (middle, record.shape[axis])):
+        _gather(record.narrow(axis, start, stop), reader, out[(slice(None),) * axis + (slice(start, stop),)])

@@ -1,0 +1,42 @@
+"""What a format finds in a file."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ckpt_widgets.core.record import TensorRecord
+
+if TYPE_CHECKING:
+    from ckpt_widgets.formats.location import Location
+
+Tensors = dict[str, TensorRecord]
+
+MAIN_GROUP = "state_dict"
+
+
+@dataclass
+class FileEntry:
+    """A row of `Checkpoint.files`."""
+
+    file: str
+    format: str = ""
+    nbytes: int = 0
+    tensors: int = 0
+    error: str = ""
+
+
+@dataclass
+class Contents:
+    """The index of one source. The first group is the one that opens by default."""
+
+    groups: dict[str, Tensors]
+    meta: dict[str, Any] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    files: list[FileEntry] = field(default_factory=list)
+    name: str = "state_dict"  # the source, as messages and titles name it
+    folder: "Location | None" = None  # where the config and tokenizer files are, if there are any
+    sidecars: dict[str, dict[str, Any]] = field(default_factory=dict)  # config.json, adapter_config.json, ...
+    stamps: list[object] = field(default_factory=list)  # the state of each file when it was indexed
+
+    @property
+    def weights(self) -> Tensors:
+        return next(iter(self.groups.values()), {})

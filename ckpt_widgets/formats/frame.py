@@ -1,0 +1,100 @@
+"""The table with one row per tensor. Work is done once per distinct shape or key pattern, then spread to rows."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ckpt_widgets.core.gc_pause import gc_paused
+from ckpt_widgets.core.kinds import kind_of
+from ckpt_widgets.core.strides import classify
+from ckpt_widgets.formats.contents import Contents, Tensors
+from ckpt_widgets.formats.quantized import Quantized
+
+_DROP_DIGITS = str.maketrans("", "", "0123456789")
+
+
+def build_frame(tensors: Tensors, quantized: Mapping[str, Quantized], contents: Contents) -> pd.DataFrame:
+    with gc_paused():
+        keys, records = list(tensors), list(tensors.values())
+        alike, firsts = _group(map(attrgetter("dtype", "shape", "stride", "encoding", "backend"), records))
+        examples = [records[row] for row in firsts]
+        in_blob, firsts = _group(map(attrgetter("blob"), records))
+        files = [_short_name(blob.name, contents) if (blob := records[row].blob) else "" for row in firsts]
+        columns = {
+            "shape": _objects(each.shape for each in examples)[alike],
+            "dtype": _objects(each.encoding.name if each.encoding else each.dtype for each in examples)[alike],
+            "numel": np.array([each.numel for each in examples], np.int64)[alike],
+            "nbytes": np.array([(each.encoding or each).nbytes for each in examples], np.int64)[alike],
+            "kind": _kinds(keys, tensors, alike),
+            "file": _objects(files)[in_blob],
+            "stride": _objects(each.strides for each in examples)[alike],
+            "layout": _objects(classify(each.shape, each.strides) for each in examples)[alike],
+            "tied_to": _ties(keys, tensors, in_blob),
+            "backend": _objects(each.backend for each in examples)[alike],
+        }
+        columns |= _count_parameters(keys, columns, quantized)
+        index = pd.Index(keys, dtype=object, name="key")
+        series = {name: pd.Series(values, index, values.dtype, copy=False) for name, values in columns.items()}
+        return pd.DataFrame(series, index, copy=False)
+
+
+def _objects(values: Iterable[Any]) -> np.ndarray:
+    return np.fromiter(values, object)
+
+
+def _group(values: Iterable[Hashable]) -> tuple[np.ndarray, Sequence[int]]:
+    """A code for each value, equal for equal values, and the first row of each code."""
+    codes = pd.factorize(_objects(values), use_na_sentinel=False)[0]
+    return codes, np.flatnonzero(~pd.Series(codes).duplicated().to_numpy()).tolist()
+
+
+def _short_name(file: str, contents: Contents) -> str:
+    inside = file.removeprefix(contents.name)
+    return inside[1:] if inside != file and inside[:1] in ("/", "\\") else file.replace("\\", "/").rpartition("/")[2]
+
+
+def _kinds(keys: list[str], tensors: Tensors, alike: np.ndarray) -> np.ndarray:
+    patterns = "\0".join(keys).translate(_DROP_DIGITS).split("\0")
+    if len(patterns) != len(keys):
+        patterns = keys
+    pattern_codes = pd.factorize(_objects(patterns))[0]
+    codes = pd.factorize(pattern_codes * (len(keys) + 1) + alike)[0]
+    firsts = np.flatnonzero(~pd.Series(codes).duplicated().to_numpy())
+    kinds = _objects(kind_of(keys[row], tensors) for row in firsts)[codes]
+    # In a Sequential, `0.bias` and `1.bias` look alike and may belong to a convolution and a norm.
+    numbered = np.array([patterns[row].endswith("..bias") or patterns[row] == ".bias" for row in firsts], bool)
+    for row in np.flatnonzero(numbered[codes]):
+        kinds[row] = kind_of(keys[row], tensors)
+    return kinds
+
+
+def _ties(keys: list[str], tensors: Tensors, in_blob: np.ndarray) -> np.ndarray:
+    tied_to = np.full(len(keys), None, object)
+    starts = np.fromiter(map(attrgetter("start"), tensors.values()), np.int64, len(keys))
+    # Equal places give equal numbers; `identity` then settles the few rows that are left.
+    places = pd.Series(starts * 1_000_003 + in_blob)
+    first_keys: dict[Hashable, str] = {}
+    for row in np.flatnonzero(places.duplicated(keep=False).to_numpy()):
+        identity = tensors[keys[row]].identity
+        if identity is not None and (first := first_keys.setdefault(identity, keys[row])) != keys[row]:
+            tied_to[row] = first
+    return tied_to
+
+
+def _count_parameters(
+    keys: list[str], columns: dict[str, np.ndarray], quantized: Mapping[str, Quantized]
+) -> dict[str, np.ndarray]:
+    params, kinds = columns["numel"].copy(), columns["kind"]
+    schemes, helper_of = np.full(len(keys), None, object), np.full(len(keys), None, object)
+    rows = {key: row for row, key in enumerate(keys)} if quantized else {}
+    for key, weight in quantized.items():
+        row = rows[key]
+        schemes[row] = weight.scheme if weight.params is not None else "unknown"
+        params[row] = weight.params if weight.params is not None else params[row]
+        for helper in weight.helpers.values():
+            params[rows[helper]], helper_of[rows[helper]], kinds[rows[helper]] = 0, key, kinds[row]
+    params[columns["tied_to"] != None] = 0  # noqa: E711 - element by element
+    return {"params": params, "quantization": schemes, "helper_of": helper_of}

@@ -1,0 +1,109 @@
+"""Finding a training checkpoint's weights among its other tensor collections."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
+from ckpt_widgets.formats.tree import NOTHING, Recognizer, TreeWalker, is_module, unwrap
+
+# In order of preference.
+_WEIGHT_NAMES = (
+    *("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network"),
+    *("model_weights", "weights", "params", "model_dict", "net_state_dict", "state_dicts"),
+)
+_SIDE_GROUP = re.compile(
+    r"(^|_)(ema|opt|optim|optimi[sz]ers?|schedulers?|scaler|amp|rng|random|callbacks|loops|hub|swa)(_|\d|$)|optimi[sz]er",
+    re.IGNORECASE,
+)
+_PARAMETER_KEY = re.compile(r"\.|(weight|bias)$")
+_EMA_PREFIX = re.compile(r"(model_ema|ema_model|module_ema|ema)[._]")
+_LOOSE_GROUP = "other"
+
+
+def contents_of(root: Any, name: str, recognize: Recognizer | None = None) -> Contents:
+    """Sort a tree of containers into groups of tensors and metadata."""
+    walker = TreeWalker(name, recognize)
+    top = None if walker.record(root) is not None or is_module(root) else unwrap(root)
+    if isinstance(top, Mapping):
+        groups, meta = _sort_entries(top, walker, depth=0)
+    else:
+        tensors, rest = walker.flatten(root)
+        groups, meta = {MAIN_GROUP: tensors}, {} if rest is NOTHING or is_module(root) else {"value": rest}
+    if isinstance(meta.get("meta"), dict):  # MMEngine and MMCV keep their progress one level down
+        meta |= {key: meta["meta"][key] for key in ("epoch", "iter") if key in meta["meta"] and key not in meta}
+    return Contents(groups, meta, walker.problems, name=name)
+
+
+def _sort_entries(top: Mapping[Any, Any], walker: TreeWalker, depth: int) -> tuple[dict[str, Tensors], dict[str, Any]]:
+    entries = {walker.label(name): node for name, node in top.items()}
+    loose: Tensors = {}
+    nested: dict[str, Tensors] = {}
+    meta: dict[str, Any] = {}
+    for name, node in entries.items():
+        if (record := walker.record(node)) is not None:
+            loose[name] = record
+            continue
+        tensors, rest = walker.flatten(node)
+        if tensors:
+            nested[name] = tensors
+        if rest is not NOTHING and not is_module(node):
+            meta[name] = rest
+    if not nested and len(entries) == len(top):
+        return {MAIN_GROUP: loose}, meta
+
+    side = {name: tensors for name, tensors in nested.items() if _SIDE_GROUP.search(name)}
+    candidates = [name for name in nested if name not in side]
+    main = None
+    if not any(_PARAMETER_KEY.search(key) for key in loose):
+        main = _pick_weights(candidates, side, is_training=bool(side or meta.keys() - nested.keys()) and not loose)
+    if main is None:
+        model = {name: node for name, node in top.items() if walker.label(name) not in side}
+        return {MAIN_GROUP: walker.flatten(model)[0], **side}, meta
+
+    groups = {main: nested[main], **nested}
+    inner = None if is_module(entries[main]) else unwrap(entries[main])
+    if depth == 0 and isinstance(inner, Mapping) and any(name in inner for name in _WEIGHT_NAMES[:4]):
+        (_, groups[main]), *others = _sort_entries(inner, walker, depth=1)[0].items()
+        groups |= {f"{main}.{name}": tensors for name, tensors in others}
+    if loose:
+        groups[_LOOSE_GROUP if _LOOSE_GROUP not in groups else f"{_LOOSE_GROUP} tensors"] = loose
+    return groups, meta
+
+
+def _pick_weights(candidates: list[str], side: dict[str, Tensors], *, is_training: bool) -> str | None:
+    """The entry that holds the model, or None where all entries together are the model."""
+    if "batch_stats" in candidates:  # Flax keeps one model in two collections
+        return None
+    if named := next((name for name in _WEIGHT_NAMES if name in candidates), None):
+        return named
+    if is_training and len(candidates) == 1:
+        return candidates[0]
+    if is_training and not candidates:
+        return next((name for name in side if "ema" in name.lower()), next(iter(side), None))
+    return None
+
+
+def part_ema(contents: Contents) -> None:
+    """Move averaged copies that sit among the weights (`ema_a_conv_weight`) to a group, under their twins' keys."""
+    weights = contents.weights
+    prefixed = [key for key in weights if key.startswith(("ema", "model_ema", "module_ema"))]
+    copies = {key: key[match.end() :] for key in prefixed if (match := _EMA_PREFIX.match(key))}
+    if not copies:
+        return
+    # Libraries spell the twin's key with its dots dropped or replaced, and with or without its first segment.
+    originals = [key for key in weights if key not in copies]
+    spellings = {_squash(key.partition(".")[2]): key for key in originals} | {_squash(key): key for key in originals}
+    twins = {}
+    for key, rest in copies.items():
+        twin = spellings.get(_squash(rest)) or spellings.get(_squash(rest.removeprefix("module.")))
+        if twin and weights[twin].shape == weights[key].shape:
+            twins[key] = twin
+    unmatched = [key for key in copies if key not in twins and weights[key].numel > 1]
+    if len(twins) > len(unmatched) and len(set(twins.values())) == len(twins):
+        name = "ema" if "ema" not in contents.groups else f"{next(iter(contents.groups))}.ema"
+        contents.groups[name] = {twins.get(key, key): weights.pop(key) for key in copies if key not in unmatched}
+
+
+def _squash(key: str) -> str:
+    return key.replace(".", "").replace("_", "")

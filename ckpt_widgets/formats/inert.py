@@ -1,0 +1,39 @@
+"""What stands in for the classes and objects that a pickle names. Nothing is imported and nothing is called."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Global:
+    """The name of a class or function."""
+
+    module: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+@dataclass(eq=False, repr=False)
+class Inert:
+    """A call that the pickle asked for, and what it then did to the result."""
+
+    maker: Any
+    args: Any = ()
+    state: Any = None
+    items: dict[Any, Any] = field(default_factory=dict)
+    elements: list[Any] = field(default_factory=list)
+
+    @property
+    def class_name(self) -> str:
+        return str(self.maker) if isinstance(self.maker, Global) else "object"
+
+    @property
+    def attributes(self) -> dict[Any, Any]:
+        """The `__dict__` and slots that the object would have had."""
+        parts = self.state if isinstance(self.state, tuple) and len(self.state) == 2 else (self.state,)
+        return {name: value for part in parts if isinstance(part, dict) for name, value in part.items()}
+
+    def __repr__(self) -> str:
+        return f"<{self.class_name}>"

@@ -1,0 +1,53 @@
+"""Indexing one file, and saying what a file is when it is no checkpoint."""
+
+from ckpt_widgets.core import limits
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.formats.contents import Contents, FileEntry
+from ckpt_widgets.formats.probe import Probe
+from ckpt_widgets.formats.table import FILE_FORMATS
+
+_PACKED = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bzip2",
+    b"\xfd7zXZ": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"7z\xbc\xaf": "7z",
+    b"Rar!": "rar",
+    b"PK": "zip",
+}
+
+
+class NotACheckpointError(CheckpointError):
+    """No format knows the file. In a folder, that is a fault only where the name promises weights."""
+
+
+def index_file(file: Probe) -> Contents:
+    known = next((candidate for candidate in FILE_FORMATS if file.head and candidate.sniff(file)), None)
+    if known is None:
+        raise NotACheckpointError(f"{file.name} {_diagnose(file.head)}")
+    contents = known.index(file)
+    limits.check_limit(file.name, "keys", sum(map(len, contents.groups.values())), limits.MAX_KEYS)
+    contents.name, contents.stamps = file.name, [file.blob.stamp]
+    contents.files.insert(0, FileEntry(file.location.name, known.name, file.blob.size, len(contents.weights)))
+    return contents
+
+
+def _diagnose(head: bytes) -> str:
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        return "is empty (0 bytes): its download or save did not finish. Download or save it again."
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository, or download the file."
+    if text.startswith(b"<"):
+        return (
+            "is a web page (HTML or XML), not a checkpoint: the server sent an error or a sign-in page. "
+            "Download it again from the direct link, signed in if need be."
+        )
+    if packer := next((name for magic, name in _PACKED.items() if head.startswith(magic)), None):
+        return f"is a {packer} archive, not a checkpoint itself. Unpack it, and open what is inside."
+    if len(head) < 16 and not head.decode("latin-1").strip().isprintable():
+        return f"is cut short: it has only {len(head)} bytes. Download or save it again."
+    if not head.strip(b"\0"):
+        return "starts with zeros only: its download or save is incomplete. Download or save it again."
+    formats = ", ".join(dict.fromkeys(known.name for known in FILE_FORMATS))
+    return f"is in no format that opens ({formats}); it starts with {head[:40]!r}. Check that it is the right file."

@@ -1,0 +1,28 @@
+"""The formats that open. A new format is one module and one row here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from ckpt_widgets.formats import safetensors
+from ckpt_widgets.formats.contents import Contents
+from ckpt_widgets.formats.location import Location
+from ckpt_widgets.formats.probe import Probe
+
+_Source = TypeVar("_Source", Probe, Location)
+
+
+@dataclass(frozen=True)
+class Format(Generic[_Source]):
+    name: str
+    sniff: Callable[[_Source], bool]
+    index: Callable[[_Source], Contents]
+
+
+# Tried in order. Where a folder holds the same weights twice, the earlier format is the one shown.
+FILE_FORMATS: list[Format[Probe]] = [
+    Format("safetensors", safetensors.sniff, safetensors.index),
+]
+
+# Folders that are one checkpoint, not a collection of files.
+FOLDER_FORMATS: list[Format[Location]] = []
