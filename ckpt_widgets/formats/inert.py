@@ -12,7 +12,7 @@ class Global:
     name: str
 
     def __str__(self) -> str:
-        return f"{self.module}.{self.name}"
+        return f"{self.module}{':' if '.' in self.name else '.'}{self.name}"
 
 
 @dataclass(eq=False, repr=False)
