@@ -18,6 +18,8 @@ from ckpt_widgets.formats.contents import Contents, FileEntry, Tensors
 from ckpt_widgets.formats.frame import build_frame
 from ckpt_widgets.formats.opening import open_source
 from ckpt_widgets.formats.quantized import Quantized, bind_quantized
+from ckpt_widgets.formats.ranks import Join
+from ckpt_widgets.formats.tensor_problems import tensor_problems
 
 if TYPE_CHECKING:
     import torch
@@ -37,14 +39,14 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     records: Tensors  # the open group
     group: str
 
-    def __init__(self, source: Any, group: str | None = None, *, join: int | Mapping[str, int | None] | None = None):
+    def __init__(self, source: Any, group: str | None = None, *, join: Join | None = None):
         if isinstance(source, Checkpoint):
             self.contents, group = source.contents, source.group if group is None else group
         elif isinstance(source, Contents):
             self.contents = source
         else:
             with gc_paused():
-                self.contents = open_source(source)
+                self.contents = open_source(source, join)
         self.group = next(iter(self.contents.groups)) if group is None else group
         self.records = _find_group(self.contents, self.group)
 
@@ -97,14 +99,15 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
 
     @cached_property
     def files(self) -> pd.DataFrame:
-        """One row per file; `error` is empty where the file opened."""
+        """One row per file; `error` is None where the file opened."""
         columns = [column.name for column in fields(FileEntry)]
-        return pd.DataFrame([astuple(entry) for entry in self.contents.files], columns=columns)
+        rows = [astuple(entry) for entry in self.contents.files]
+        return pd.DataFrame(rows, columns=columns, dtype=object).astype({"nbytes": "int64", "tensors": "int64"})
 
-    @property
+    @cached_property
     def problems(self) -> list[str]:
         """What was skipped or looks wrong."""
-        return self.contents.problems
+        return self.contents.problems + tensor_problems(self.records, self.quantized, self.contents)
 
     @cached_property
     def quantized(self) -> dict[str, Quantized]:
@@ -114,8 +117,11 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
         stated = config.get("quantization_config") or config.get("quantization") or sidecars.get("quantize_config.json")
         return bind_quantized(self.records, stated if isinstance(stated, dict) else {})
 
-    def stats(self, *, executor: Executor | None = None) -> pd.DataFrame:
-        raise NotImplementedError
+    def stats(self, executor: Executor | None = None) -> pd.DataFrame:
+        """Read every value. By key: counts of nan, inf and zero; min, max, mean, std and norm of the finite values."""
+        from ckpt_widgets.core.scan import stats_frame
+
+        return stats_frame(self.records, executor=executor)
 
     def _fingerprint(self) -> list[tuple[Any, ...]]:
         """Tells two openings of one unchanged source from anything else; empty for tensors in memory."""

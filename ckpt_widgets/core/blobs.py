@@ -40,6 +40,7 @@ class Blob(ABC):
     name: str  # the file that the bytes come from, for frames and messages; empty for memory
     size: int
     stamp: object = None  # for a file, what changes when it is written
+    modified = 0.0  # for a file, when it was written, where that is known
 
     @abstractmethod
     def open(self) -> Reader: ...

@@ -21,7 +21,7 @@ class FileEntry:
     format: str = ""
     nbytes: int = 0
     tensors: int = 0
-    error: str = ""
+    error: str | None = None
 
 
 @dataclass
@@ -36,6 +36,7 @@ class Contents:
     folder: "Location | None" = None  # where the config and tokenizer files are, if there are any
     sidecars: dict[str, dict[str, Any]] = field(default_factory=dict)  # config.json, adapter_config.json, ...
     stamps: list[object] = field(default_factory=list)  # the state of each file when it was indexed
+    modified: float = 0.0  # when its newest file was written, where a folder must choose
 
     @property
     def weights(self) -> Tensors:

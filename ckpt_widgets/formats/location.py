@@ -36,6 +36,9 @@ class Location(ABC):
     def children(self) -> list["Location"]:
         """A folder's entries, in no particular order."""
 
+    def size(self) -> int:
+        return self.blob().size
+
     @abstractmethod
     def blob(self) -> Blob:
         """The file's bytes as they are now. Reading them fails once the file has changed."""
@@ -84,6 +87,7 @@ class FileBlob(Blob):
         if 0 <= (age := time.time() - status.st_ctime) < _CLOCK_TICK_SECONDS:
             time.sleep(_CLOCK_TICK_SECONDS - age)
         self.name, self.size, self.stamp = path, status.st_size, _stamp(status)
+        self.modified = status.st_mtime
 
     def open(self) -> "FileReader":
         return FileReader(self)
