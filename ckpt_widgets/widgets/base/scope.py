@@ -1,0 +1,140 @@
+"""What linked views share: the open checkpoint, the filters on it, and the badges on its tensors."""
+
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from ckpt_widgets.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from ckpt_widgets.widgets.base.panel import Panel
+
+_Result = TypeVar("_Result")
+_MAX_DERIVED = 32
+
+
+@dataclass(frozen=True)
+class Badge:
+    """A mark on some tensors, which the tree counts at every depth."""
+
+    label: str
+    tone: str  # "error", "warning", "info" or "ok"
+    keys: Collection[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Filter:
+    label: str
+    value: Any  # what the view that set it needs to highlight its choice
+    mask: np.ndarray  # over the checkpoint's frame
+
+
+class Scope:
+    """The selection is the tensors that pass every filter. Each filter has a facet's name, such as "dtype"."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.lock = threading.RLock()
+        self.panels: list[Panel] = []
+        self.publishers: list[Callable[[], None]] = []
+        self.filters: dict[str, Filter] = {}
+        self.badges: dict[str, list[tuple[Badge, np.ndarray]]] = {}
+        self._derived: dict[Hashable, Any] = {}
+        self._holds = 0
+
+    @property
+    def selection(self) -> pd.DataFrame:
+        return self.frame()
+
+    def mask(self, *ignoring: str) -> np.ndarray:
+        """Which rows of the checkpoint's frame pass the filters, but for the facets named."""
+        masks = [each.mask for each in self.active(*ignoring)]
+        return np.logical_and.reduce(masks) if masks else np.ones(len(self.checkpoint), bool)
+
+    def frame(self, *ignoring: str) -> pd.DataFrame:
+        """Those rows. A view ignores its own facet, so that a click in it does not empty it."""
+        with self.lock:
+            whole, active = self.checkpoint.frame, self.active(*ignoring)
+            return self._cached(active, lambda: whole[self.mask(*ignoring)]) if active else whole
+
+    def active(self, *ignoring: str) -> tuple[Filter, ...]:
+        return tuple(each for facet, each in self.filters.items() if facet not in ignoring)
+
+    def derive(self, compute: Callable[..., _Result], *ignoring: str, **options: Hashable) -> _Result:
+        """`compute(self.frame(*ignoring), **options)`, kept while those filters last."""
+        with self.lock:
+            key = (self.active(*ignoring), compute, *options.items())
+            return self._cached(key, lambda: compute(self.frame(*ignoring), **options))
+
+    def select(self, facet: str, label: str, chosen: Collection[str] | np.ndarray, value: Any = None) -> None:
+        """Set a facet's filter to some keys, or to a boolean mask. It shows as a chip that reads `label`."""
+        with self.lock:
+            self.filters[facet] = Filter(label, value, self._as_mask(chosen))
+            self._filters_changed()
+
+    def clear(self, *facets: str) -> None:
+        """Remove the filters named, or all of them."""
+        with self.lock:
+            self.filters = {facet: each for facet, each in self.filters.items() if facets and facet not in facets}
+            self._filters_changed()
+
+    def set_badges(self, owner: str, badges: Collection[Badge]) -> None:
+        """Replace `owner`'s badges."""
+        with self.lock:
+            self.badges[owner] = [(badge, self._as_mask(badge.keys)) for badge in badges if len(badge.keys)]
+            self._filters_changed()
+
+    def open_group(self, group: str) -> None:
+        with self.batch():
+            if group == self.checkpoint.group:
+                return
+            self.checkpoint = self.checkpoint.groups.get(group) or Checkpoint(self.checkpoint, group)
+            self.filters, self.badges, self._derived = {}, {}, {}
+            for panel in self.panels:
+                for job in panel.jobs.values():
+                    job.cancel()
+                panel.jobs = {}
+                panel.checkpoint_changed()
+                panel.revision += 1
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """Hold the lock, and tell the browser once, at the end."""
+        with self.lock:
+            self._holds += 1
+            try:
+                yield
+            finally:
+                self._holds -= 1
+                self.publish()
+
+    def publish(self) -> None:
+        """Send each view's state. What changes on a job's thread goes with the reply to the browser's next poll."""
+        if threading.current_thread().name.startswith("ckpt-widgets"):
+            return
+        with self.lock:
+            if not self._holds:
+                for publish in self.publishers:
+                    publish()
+
+    def _filters_changed(self) -> None:
+        for panel in self.panels:
+            panel.revision += panel.follows_filter
+        self.publish()
+
+    def _as_mask(self, chosen: Collection[str] | np.ndarray) -> np.ndarray:
+        if isinstance(chosen, np.ndarray | pd.Series) and chosen.dtype == bool:
+            return np.asarray(chosen)
+        return self.checkpoint.frame.index.isin(list(chosen))
+
+    def _cached(self, key: Hashable, compute: Callable[[], _Result]) -> _Result:
+        result = self._derived.pop(key) if key in self._derived else compute()
+        self._derived[key] = result
+        if len(self._derived) > _MAX_DERIVED:
+            del self._derived[next(iter(self._derived))]
+        return result

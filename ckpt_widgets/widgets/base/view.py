@@ -1,0 +1,118 @@
+"""The widget that carries panels to the browser and their answers back."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import anywidget
+import traitlets
+
+from ckpt_widgets.checkpoint import as_checkpoint
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.widgets.base.bundles import bundle
+from ckpt_widgets.widgets.base.header import HeaderPanel
+from ckpt_widgets.widgets.base.panel import Panel, Request
+from ckpt_widgets.widgets.base.scope import Scope
+from ckpt_widgets.widgets.base.static import headline, headline_html
+from ckpt_widgets.widgets.base.wire import describe_error, encode
+
+
+def as_scope(source: Any) -> Scope:
+    """Another widget's scope, which links the two, or a new one on any source that `Checkpoint` takes."""
+    return source._scope if isinstance(source, View) else Scope(as_checkpoint(source))
+
+
+class View(anywidget.AnyWidget):
+    """One widget model for any number of panels. With several, it shows them as tabs."""
+
+    _esm = traitlets.Unicode().tag(sync=True)
+    _bundles = traitlets.Dict().tag(sync=True)
+    _first_screen = traitlets.Dict().tag(sync=True)
+    _state = traitlets.Dict().tag(sync=True)
+    _panels: dict[str, Panel] = {}  # noqa: RUF012 - so that close() works on a widget whose source did not open
+
+    def __init__(self, panels: Sequence[Panel], *, searchable: bool = True, **options: Any) -> None:
+        if unknown := [name for name in options if name.startswith("_") or not hasattr(type(self), name)]:
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}")
+        self._scope, self._is_searchable = panels[0].scope, searchable
+        self._header = HeaderPanel(self._scope)
+        self._panels = {panel.name: panel for panel in (self._header, *panels)}
+        with self._scope.lock:
+            super().__init__(
+                _esm=bundle("shell").code,
+                _bundles={panel.name: _describe_bundle(panel) for panel in panels if panel.title},
+                _first_screen=self._record((panel, panel.first_screen()) for panel in panels),
+                _state={**self._describe(), "version": 0},
+                **options,
+            )
+            self._scope.publishers.append(self._publish)
+        self.on_msg(self._receive)
+
+    def close(self) -> None:
+        """Remove the widget from the page, and stop its background work."""
+        if self._panels:
+            with self._scope.lock, suppress(ValueError):
+                self._scope.publishers.remove(self._publish)
+            for panel in self._panels.values():
+                panel.close()
+        super().close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {headline(self._scope.checkpoint)}>"
+
+    def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        if bundled := super()._repr_mimebundle_(**options):
+            with self._scope.lock:
+                parts = [panel.summary_html() for panel in self._panels.values() if panel.is_relevant()]
+                bundled[0]["text/html"] = "\n".join(filter(None, [headline_html(self._scope.checkpoint), *parts]))
+        return bundled
+
+    def _describe(self) -> dict[str, Any]:
+        panels = [panel.state() for panel in self._panels.values()]
+        return encode({"header": self._header.describe(), "searchable": self._is_searchable, "panels": panels}, [])
+
+    def _publish(self) -> None:
+        version = self._state["version"]
+        if (state := {**self._describe(), "version": version}) != self._state:
+            self._state = {**state, "version": version + 1}
+
+    def _record(self, asked: Iterable[tuple[Panel, Iterable[Request]]]) -> dict[str, Any]:
+        """Replies made ahead of their requests."""
+        buffers: list[bytes] = []
+        replies = [
+            {"name": f"{panel.name}.{method}", "params": params, **_reply(panel, method, params, buffers)}
+            for panel, requests in asked
+            if panel.is_relevant()
+            for method, params in requests
+        ]
+        return {"replies": replies, "buffers": buffers}
+
+    def _receive(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
+        name, _, method = request["name"].partition(".")
+        buffers: list[bytes] = []
+        try:
+            with self._scope.batch():
+                if name not in self._panels:
+                    raise CheckpointError(f"This widget has no {name} view.")
+                if method == "bundle":
+                    reply = {"value": bundle(name).code}
+                else:
+                    reply = _reply(self._panels[name], method, request["params"], buffers)
+        except Exception as error:
+            reply = {"error": describe_error(error)}
+        # Hosts do not keep a trait's update in order with messages, so a browser that is behind gets both at once.
+        if request.get("version") != self._state["version"]:
+            reply["state"] = self._state
+        self.send({"id": request["id"], **reply}, buffers)
+
+
+def _reply(panel: Panel, method: str, params: dict[str, Any], buffers: list[bytes]) -> dict[str, Any]:
+    try:
+        return {"value": encode(panel.answer(method, params), buffers), "revision": panel.revision}
+    except Exception as error:
+        return {"error": describe_error(error), "revision": panel.revision}
+
+
+def _describe_bundle(panel: Panel) -> dict[str, str]:
+    code, digest = bundle(panel.name)
+    return {"digest": digest} if panel.is_lazy else {"digest": digest, "code": code}

@@ -1,0 +1,63 @@
+"""Replies as JSON with binary buffers. js/shell/wire.ts decodes them."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ckpt_widgets.core.errors import CheckpointError
+
+FIRST_PAGE = {"start": 0, "stop": 80}  # the rows that `useRows` asks for first
+_SENT_AS_THEY_ARE = ("uint8", "int32", "uint32", "float32", "float64")
+
+
+def page(frame: pd.DataFrame, start: int, stop: int) -> dict[str, Any]:
+    """The reply that `useRows` expects."""
+    return {"total": len(frame), "start": start, "rows": frame.iloc[start:stop]}
+
+
+def encode(value: Any, buffers: list[bytes]) -> Any:
+    """`value` in JSON's terms. The bytes of its arrays are appended to `buffers`."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode("utf-8", "replace").decode()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"$number": str(value).replace("inf", "Infinity")}
+    if value is None or value is pd.NA or isinstance(value, int):
+        return None if value is pd.NA else value
+    if isinstance(value, Mapping):
+        return {encode(str(name), buffers): encode(item, buffers) for name, item in value.items()}
+    if isinstance(value, pd.DataFrame):
+        table = value if value.index.names == [None] else value.reset_index(drop=value.index.name in value.columns)
+        return {"$rows": len(table), "columns": {str(name): _encode_column(table[name], buffers) for name in table}}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
+        # float64 holds any byte count exactly, and spares the browser BigInt.
+        array = value if value.dtype.name in _SENT_AS_THEY_ARE else value.astype(np.float64)
+        buffers.append(array.tobytes())
+        return {"$array": array.dtype.name, "buffer": len(buffers) - 1}
+    if isinstance(value, np.ndarray):
+        return [encode(item, buffers) for item in value.ravel()]
+    if isinstance(value, list | tuple | range | set | frozenset | pd.Index | pd.Series):
+        return [encode(item, buffers) for item in value]
+    if is_dataclass(value):
+        return {each.name: encode(getattr(value, each.name), buffers) for each in fields(value)}
+    return encode(str(value), buffers)
+
+
+def describe_error(error: BaseException) -> str:
+    """The text that the widget shows. An error that we did not raise on purpose is logged with its traceback."""
+    if isinstance(error, CheckpointError):
+        return encode(str(error), [])
+    logging.getLogger("ckpt_widgets").debug("A request failed.", exc_info=error)
+    return encode(f"{type(error).__name__}: {error}", [])
+
+
+def _encode_column(column: pd.Series, buffers: list[bytes]) -> Any:
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
+        return encode(column.to_numpy(), buffers)
+    return encode(column.to_numpy(object, na_value=None), buffers)

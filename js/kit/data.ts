@@ -1,0 +1,123 @@
+import { useCallback, useEffect, useRef, useState } from "preact/hooks";
+import { useShell } from "./shell";
+import { type JobStatus, type PanelState, type Params, type Reply, requestKey } from "./source";
+
+export interface Query<T> {
+  /** The latest answer. It stays while a newer one is on its way. */
+  data?: T;
+  error?: string;
+  loading: boolean;
+}
+
+export interface Page<Row> {
+  total: number;
+  start: number;
+  rows: Row[];
+}
+
+export interface Rows<Row, Extra = unknown> extends Query<Page<Row> & Extra> {
+  total: number;
+  at(index: number): Row | undefined;
+  /** Says which rows are in view. */
+  want?(first: number, last: number): void;
+}
+
+const IDLE: JobStatus = { state: "idle", done: 0, total: 0, error: "" };
+const PAGE_STEP = 20;
+const PAGE_ROWS = 80;
+
+function usePanel(name: string): PanelState | undefined {
+  return useShell().state.panels.find((panel) => panel.name === name);
+}
+
+/** Asks "<panel>.<method>", and again when the parameters or the panel change. `null` asks nothing. */
+export function useQuery<T>(name: string, params: Params | null = {}): Query<T> {
+  const { source } = useShell();
+  const revision = usePanel(name.split(".")[0])?.revision ?? 0;
+  const key = params && requestKey(name, params);
+  const [held, setHeld] = useState(() => ({ key, reply: params ? source.recorded(name, params) : undefined }));
+  const isAsking = useRef(false);
+  const isStale = key !== null && (held.key !== key || !held.reply || (held.reply.revision ?? 0) < revision);
+
+  // One request at a time, so replies cannot cross, and typing or scrolling never queues work in the kernel.
+  useEffect(() => {
+    if (!isStale || !params || isAsking.current) return;
+    isAsking.current = true;
+    source.request(name, params).then((reply) => {
+      isAsking.current = false;
+      const isLost = source.connection === "dead" && reply.error;
+      setHeld((last) => ({
+        key,
+        reply: { ...(isLost && last.reply ? last.reply : reply), revision: reply.revision ?? revision },
+      }));
+    });
+  });
+
+  const reply = key === null ? undefined : (held.reply as Reply<T> | undefined);
+  return { data: reply?.value, error: reply?.error, loading: isStale };
+}
+
+/** A long table, of which only the rows near those in view are fetched. The method takes `start` and `stop`. */
+export function useRows<Row, Extra = unknown>(name: string, params: Params = {}): Rows<Row, Extra> {
+  const [span, setSpan] = useState({ start: 0, stop: PAGE_ROWS });
+  const query = useQuery<Page<Row> & Extra>(name, { ...params, ...span });
+  const want = useCallback((first: number, last: number) => {
+    const start = Math.max(0, Math.floor(first / PAGE_STEP) - 1) * PAGE_STEP;
+    const stop = Math.max(start + PAGE_ROWS, Math.ceil(last / PAGE_STEP) * PAGE_STEP);
+    setSpan((old) => (old.start === start && old.stop === stop ? old : { start, stop }));
+  }, []);
+  const { data } = query;
+  return { ...query, total: data?.total ?? 0, at: (index) => data?.rows[index - data.start], want };
+}
+
+/** Rows that are all at hand, for a `Table`. */
+export function localRows<Row>(rows: Row[]): Rows<Row> {
+  return { data: { total: rows.length, start: 0, rows }, total: rows.length, at: (i) => rows[i], loading: false };
+}
+
+/** A function that makes a request for its effect. A failure is shown in the widget, and gives `undefined`. */
+export function useCall(): <T = unknown>(name: string, params?: Params) => Promise<T | undefined> {
+  const { source, report } = useShell();
+  return useCallback(
+    async <T>(name: string, params: Params = {}) => {
+      const reply = await source.request(name, params);
+      if (reply.error && source.connection !== "dead") report(reply.error);
+      return reply.value as T | undefined;
+    },
+    [source, report],
+  );
+}
+
+/** A panel's trait. A new value shows at once; the kernel gets the latest, one request at a time. */
+export function useSetting<T>(panel: string, name: string): [T, (value: T) => void] {
+  const call = useCall();
+  const settled = usePanel(panel)?.settings[name] as T;
+  const [unsent, setUnsent] = useState<{ value: T } | null>(null);
+  const latest = useRef(unsent);
+  const set = async (value: T) => {
+    const isSending = latest.current !== null;
+    latest.current = { value };
+    setUnsent(latest.current);
+    if (isSending) return;
+    for (let sent = null; sent !== latest.current; ) {
+      sent = latest.current;
+      await call(`${panel}.set_setting`, { name, value: sent.value });
+    }
+    latest.current = null;
+    setUnsent(null);
+  };
+  return [unsent ? unsent.value : settled, set];
+}
+
+export type Job = JobStatus & { cancel(): void };
+
+/** A background job of a panel. The data source polls while any is running. */
+export function useJob(panel: string, name: string): Job {
+  const call = useCall();
+  return { ...(usePanel(panel)?.jobs[name] ?? IDLE), cancel: () => call(`${panel}.cancel_job`, { name }) };
+}
+
+/** The value of a facet's filter, if it is set. */
+export function useFilter<T>(facet: string): T | undefined {
+  return useShell().state.header.filters.find((filter) => filter.facet === facet)?.value as T | undefined;
+}

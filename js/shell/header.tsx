@@ -1,0 +1,165 @@
+import {
+  Button,
+  counted,
+  formatBytes,
+  formatCount,
+  formatInteger,
+  Icon,
+  Segmented,
+  Select,
+  useCall,
+  useFilter,
+  useShell,
+} from "@kit";
+import { useEffect, useRef, useState } from "preact/hooks";
+
+interface Search {
+  text: string;
+  mode: string;
+}
+
+const MODES = [
+  ["auto", "Auto"],
+  ["text", "Text"],
+  ["glob", "Glob"],
+  ["regex", "Regex"],
+] as const;
+
+export function Header() {
+  const { header, searchable } = useShell().state;
+  const call = useCall();
+  const backend = useFilter<string>("backend") ?? "";
+  const { whole, groups, backends } = header;
+  const [, folder, file] = header.name.match(/^(.*[/\\])([^/\\]+[/\\]?)$/s) ?? ["", "", header.name];
+  const pickBackend = (value: string) =>
+    value
+      ? value !== backend && call("header.pick", { column: "backend", value })
+      : call("header.clear", { facets: ["backend"] });
+  return (
+    <div class="header">
+      <div class="row">
+        <div class="title" title={header.name}>
+          <span class="title-folder muted">
+            <bdi>{folder}</bdi>
+          </span>
+          <b class="clip">{file}</b>
+        </div>
+        <span class="totals muted">
+          <b>{formatCount(whole.params)}</b> {whole.unit} · <b>{formatInteger(whole.tensors)}</b>{" "}
+          {whole.tensors === 1 ? "tensor" : "tensors"} · <b>{formatBytes(whole.nbytes)}</b>
+        </span>
+      </div>
+      {searchable && (
+        <div class="row wrap">
+          <SearchBox />
+          {groups.length > 1 && (
+            <Select
+              label="Group"
+              value={header.group}
+              options={groups.map(([name, tensors]) => [name, `${name} (${formatInteger(tensors)})`])}
+              onChange={(group) => call("header.open_group", { group })}
+            />
+          )}
+          {backends.length > 1 && (
+            <Segmented
+              label="Backend"
+              value={backend}
+              options={[["", "All"], ...backends.map((name) => [name, name] as const)]}
+              onChange={pickBackend}
+            />
+          )}
+        </div>
+      )}
+      {searchable && <Filters />}
+    </div>
+  );
+}
+
+function SearchBox() {
+  const { source } = useShell();
+  const settled = useFilter<Search>("search");
+  const [typed, setTyped] = useState<Search>(settled ?? { text: "", mode: "auto" });
+  const [error, setError] = useState<string>();
+  const unsent = useRef<Search | null>(null);
+
+  // Follows a search that was set or cleared elsewhere, but never under the user's fingers.
+  useEffect(() => {
+    if (unsent.current) return;
+    setTyped((last) => ({ text: settled?.text ?? "", mode: settled?.mode ?? last.mode }));
+    setError(undefined);
+  }, [settled?.text, settled?.mode]);
+
+  const search = async (next: Search) => {
+    const isSending = unsent.current !== null;
+    unsent.current = next;
+    setTyped(next);
+    if (isSending) return;
+    for (let sent = null; sent !== unsent.current; ) {
+      sent = unsent.current;
+      setError((await source.request("header.search", { ...sent })).error);
+    }
+    unsent.current = null;
+  };
+
+  return (
+    <div class="search">
+      <div class={`search-box ${error ? "invalid" : ""}`}>
+        <Icon name="search" />
+        <input
+          type="search"
+          aria-label="Search keys"
+          aria-invalid={Boolean(error)}
+          placeholder="Search keys: text, *.glob or /regex/"
+          spellcheck={false}
+          autocomplete="off"
+          value={typed.text}
+          onInput={(event) => search({ ...typed, text: event.currentTarget.value })}
+        />
+        <Select<string>
+          label="Search mode"
+          value={typed.mode}
+          options={MODES}
+          onChange={(mode) => search({ ...typed, mode })}
+        />
+      </div>
+      {error && (
+        <div class="search-error text-error small" role="alert">
+          {error}
+        </div>
+      )}
+    </div>
+  );
+}
+
+/** Always a line tall, so that a click that sets a filter moves nothing under the pointer. */
+function Filters() {
+  const { filters, selected, whole } = useShell().state.header;
+  const call = useCall();
+  if (!filters.length) return <div class="filters muted">Nothing is filtered. Search, or click in any view.</div>;
+  return (
+    <div class="filters">
+      {filters.map(({ facet, label }) => (
+        <button
+          type="button"
+          key={facet}
+          class="chip"
+          title={label}
+          aria-label={`Remove filter ${label}`}
+          onClick={() => call("header.clear", { facets: [facet] })}
+        >
+          <span class="clip">{label}</span>
+          <Icon name="close" />
+        </button>
+      ))}
+      {filters.length > 1 && (
+        <Button variant="quiet" onClick={() => call("header.clear", { facets: [] })}>
+          Clear all
+        </Button>
+      )}
+      <span class="selected-totals muted" role="status">
+        <b>{formatInteger(selected.tensors)}</b> of {counted(whole.tensors, "tensor")} · {formatCount(selected.params)}{" "}
+        · {formatBytes(selected.nbytes)}
+      </span>
+    </div>
+  );
+}
