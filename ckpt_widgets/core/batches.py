@@ -116,10 +116,9 @@ def _cut(whole: Piece, limit: int) -> Iterable[tuple[Piece, int]]:
     # Each piece of a computed tensor would compute all of it, and of one in memory would send all of it to a worker.
     is_cheap = all(each.blob and each.blob.name and not isinstance(each.blob, ComputedBlob) for each in whole)
     width = sum(ITEMSIZE[record.dtype] for record in whole)
-    if is_cheap:
-        open_checks = [record for record in whole if not record.is_contiguous]
-        for record in open_checks:  # refuses a vast broadcast, whose pieces would each pass
-            open_values(record).close()
+    for record in whole:
+        if is_cheap and not record.is_contiguous:
+            open_values(record).close()  # refuses a vast broadcast, whose pieces would each pass
     pieces = zip(*(split_rows(record, limit // width) for record in whole), strict=True) if is_cheap else [whole]
     return [(piece, piece[0].numel * width) for piece in pieces]
 

@@ -1,133 +1,92 @@
-"""`row_stats` as a compiled loop, for types of up to 32 bits, whose squares always fit float64.
+"""`row_stats` as one pass of machine code, for the types that float32 holds exactly.
 
-Importing this module imports numba, so only a large scan does. The machine code is cached on disk.
+The loop is `row_sums.ll`. LLVM compiles it in milliseconds, where starting numba takes longer than scanning a
+gigabyte. Its lanes are spelt out, so every processor adds in the same order and rounds alike.
 """
 
+import ctypes
+import threading
 from collections.abc import Callable
-from typing import Any
+from functools import cache
+from importlib.resources import files
+from string import Template
 
-import numba
+import llvmlite.binding as llvm
 import numpy as np
 
-from ckpt_widgets.core.dtypes import NUMPY, as_bytes
-from ckpt_widgets.core.statistics import NO_VALUES, pattern_values, row_stats
+from ckpt_widgets.core.dtypes import NUMPY
+from ckpt_widgets.core.statistics import FINITE, INF, MAX, MEAN, MIN, NAN, NO_VALUES, NORM, STD, ZERO, pattern_values
+from ckpt_widgets.core.statistics import row_stats as plain_row_stats
 
-_STEP = 2048  # elements decoded at a time, which then stay in the first-level cache
-_BFLOAT16, _FLOAT32, _INT32, _UINT32, _TABLE8, _TABLE16 = range(6)
-_DECODERS = {NUMPY["bfloat16"]: _BFLOAT16, NUMPY["float32"]: _FLOAT32, NUMPY["int32"]: _INT32, NUMPY["uint32"]: _UINT32}
-_NO_TABLE = np.empty(0)
+_LANES = 8
+_FAR_FROM_ZERO = 100  # mean² / variance, past which the variance is taken again, around the mean
+_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_int64)
+_COMPILING = threading.Lock()
 
 
 def compiled_row_stats(rows: np.ndarray) -> np.ndarray:
-    decoder, table = _DECODERS.get(rows.dtype), _NO_TABLE
-    if not rows.size or rows.dtype.names or (decoder is None and rows.itemsize > 2):
-        return row_stats(rows)
-    if decoder is None:
-        decoder, table = _TABLE8 if rows.itemsize == 1 else _TABLE16, pattern_values(rows.dtype)
+    """Takes a 2-D array whose rows are no longer than a block."""
+    if not rows.size or rows.dtype.names or (rows.itemsize > 2 and rows.dtype != np.float32):
+        return plain_row_stats(rows)
+    nans, zeros, count, low, high, total, squares = _row_sums(rows, np.zeros(len(rows), np.float32))
     out = np.empty((len(rows), len(NO_VALUES)))
-    _summarize(as_bytes(rows), rows.shape[1], rows.itemsize, decoder, table, np.empty(_STEP), out)
+    out[:, NAN], out[:, INF], out[:, ZERO], out[:, FINITE] = nans, rows.shape[1] - count - nans, zeros, count
+    out[:, MIN], out[:, MAX], out[:, NORM] = low, high, np.sqrt(squares)
+    with np.errstate(invalid="ignore"):
+        mean = total / count
+        variance = squares / count - mean * mean
+    if (far := mean * mean > _FAR_FROM_ZERO * variance).any():
+        origins = mean[far].astype(np.float32)
+        total, squares = _row_sums(rows[far], origins)[-2:] / count[far]
+        mean[far], variance[far] = origins + total, np.maximum(squares - total * total, 0)
+    out[:, MEAN], out[:, STD] = mean, np.sqrt(variance)
+    out[count == 0, MIN:] = NO_VALUES[MIN:]
     return out
 
 
-def _compile(*fastmath: str) -> Callable[[Any], Any]:
-    def decorate(function: Any) -> Any:
-        options = {"nogil": True, "error_model": "numpy", "fastmath": set(fastmath) or False}
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # no folder that it may write a cache to
-            return numba.njit(**options)(function)
+def _row_sums(rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
+    """The figures that `row_sums.ll` names, each as an array over the rows."""
+    height, width = rows.shape
+    if padding := -width % _LANES:
+        padded = np.full((height, width + padding), np.nan, np.float32)
+        with np.errstate(invalid="ignore"):
+            padded[:, :width] = rows
+        rows = padded
+    rows, sums = np.ascontiguousarray(rows), np.empty((height, 7))
+    with _COMPILING:
+        loop, table, _ = _compile(rows.dtype)
+    loop(rows.ctypes.data, table.ctypes.data, origins.ctypes.data, sums.ctypes.data, height, width + padding)
+    sums[:, 0] -= padding
+    return sums.T
 
-    return decorate
 
-
-@_compile("contract")
-def _decode(raw: np.ndarray, decoder: int, table: np.ndarray, values: np.ndarray) -> None:
-    if decoder == _BFLOAT16:
-        halves = raw.view(np.uint16)
-        for i in range(len(values)):
-            values[i] = np.uint32(np.uint32(halves[i]) << 16).view(np.float32)
-    elif decoder == _FLOAT32:
-        floats = raw.view(np.float32)
-        for i in range(len(values)):
-            values[i] = floats[i]
-    elif decoder == _INT32:
-        signed = raw.view(np.int32)
-        for i in range(len(values)):
-            values[i] = signed[i]
-    elif decoder == _UINT32:
-        unsigned = raw.view(np.uint32)
-        for i in range(len(values)):
-            values[i] = unsigned[i]
-    elif decoder == _TABLE8:
-        for i in range(len(values)):
-            values[i] = table[raw[i]]
+@cache
+def _compile(dtype: np.dtype) -> tuple[Callable[..., None], np.ndarray, object]:
+    """The loop for one dtype, its table of values, and the engine that keeps its code alive."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = llvm.get_host_cpu_features()
+    stored, table = f"i{dtype.itemsize * 8}", np.empty(0, np.float32)
+    if dtype == np.float32:
+        decode = "%value = bitcast <8 x i32> %bits to <8 x float>"
+    elif dtype == NUMPY["bfloat16"]:
+        decode = """%wide = zext <8 x i16> %bits to <8 x i32>
+            %shifted = shl <8 x i32> %wide, splat (i32 16)
+            %value = bitcast <8 x i32> %shifted to <8 x float>"""
+    elif dtype == np.float16 and features.get("f16c"):
+        decode = """%half = bitcast <8 x i16> %bits to <8 x half>
+            %value = fpext <8 x half> %half to <8 x float>"""
     else:
-        halves = raw.view(np.uint16)
-        for i in range(len(values)):
-            values[i] = table[halves[i]]
-
-
-@_compile("reassoc", "contract")
-def _moments(values: np.ndarray, origin: float) -> tuple[float, float]:
-    total = squares = 0.0
-    for i in range(len(values)):
-        gap = values[i] - origin
-        total += gap
-        squares += gap * gap
-    return total, squares
-
-
-@_compile("nnan", "ninf", "nsz")
-def _extremes(values: np.ndarray) -> tuple[float, float, int]:
-    low = high = values[0]
-    zeros = 0
-    for i in range(len(values)):
-        value = values[i]
-        low = value if value < low else low
-        high = value if value > high else high
-        zeros += value == 0
-    return low, high, zeros
-
-
-@_compile("contract")
-def _keep_finite(values: np.ndarray) -> tuple[int, int]:
-    """Move the finite values to the front. Returns their count, and that of the NaNs."""
-    kept = nans = 0
-    for i in range(len(values)):
-        value = values[i]
-        values[kept] = value
-        kept += abs(value) < np.inf
-        nans += value != value
-    return kept, nans
-
-
-@_compile()
-def _summarize(
-    raw: np.ndarray, width: int, itemsize: int, decoder: int, table: np.ndarray, scratch: np.ndarray, out: np.ndarray
-) -> None:
-    for row in range(len(out)):
-        count = nans = zeros = 0
-        low, high, mean, spread = np.inf, -np.inf, 0.0, 0.0
-        for start in range(row * width, (row + 1) * width, _STEP):
-            size = min(_STEP, (row + 1) * width - start)
-            values = scratch[:size]
-            _decode(raw[start * itemsize : (start + size) * itemsize], decoder, table, values)
-            # Sums of gaps from one of the values lose nothing to a mean that is far from zero.
-            total, squares = _moments(values, values[0])
-            if not squares < np.inf:
-                size, found = _keep_finite(values)
-                nans += found
-                if not size:
-                    continue
-                values = scratch[:size]
-                total, squares = _moments(values, values[0])
-            least, most, found = _extremes(values)
-            low, high, zeros = min(low, least), max(high, most), zeros + found
-            gap, share = values[0] + total / size - mean, size / (count + size)
-            spread += max(squares - total * total / size, 0.0) + gap * gap * count * share
-            mean, count = mean + gap * share, count + size
-        norm = np.sqrt(spread + count * mean * mean)
-        if not count:
-            low = high = mean = np.nan
-        out[row, 0], out[row, 1], out[row, 2], out[row, 3] = nans, width - count - nans, zeros, count
-        out[row, 4], out[row, 5], out[row, 6], out[row, 7], out[row, 8] = low, high, mean, np.sqrt(spread / count), norm
+        with np.errstate(invalid="ignore"):
+            table = pattern_values(dtype).astype(np.float32)
+        decode = f"""%index = zext <8 x {stored}> %bits to <8 x i32>
+            %entries = getelementptr float, ptr %table, <8 x i32> %index
+            %value = call <8 x float> @llvm.masked.gather.v8f32.v8p0(
+                <8 x ptr> %entries, i32 4, <8 x i1> splat (i1 true), <8 x float> poison)"""
+    source = Template(files(__package__).joinpath("row_sums.ll").read_text()).substitute(stored=stored, decode=decode)
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=features.flatten(), jit=True
+    )
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
+    engine.finalize_object()
+    return _SIGNATURE(engine.get_function_address("row_sums")), table, engine

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Executor
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,7 @@ from ckpt_widgets.core.statistics import MIN, NO_VALUES, Stats, merge_stats, row
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.values import iter_blocks
 
-_BLOCK_BYTES = 2**20
-_WORTH_COMPILING = 2**25  # elements; numpy is done with fewer before numba is imported
+_BLOCK_BYTES = 2 * 2**20
 
 
 def stats_frame(
@@ -40,12 +39,11 @@ def _scan(records: Sequence[TensorRecord], executor: Executor | None, progress: 
         places: dict[Hashable, int] = {}
         rows = [places.setdefault(record.identity, len(places)) for record in records]
         distinct = [(record.in_storage_order(),) for record in dict(zip(rows, records, strict=True)).values()]
-    work = partial(_scan_batch, compiled=sum(record.numel for (record,) in distinct) > _WORTH_COMPILING)
-    return merge_stats(*map_pieces(work, distinct, executor, progress))[rows]
+    return merge_stats(*map_pieces(_scan_batch, distinct, executor, progress))[rows]
 
 
-def _scan_batch(batch: Batch, *, compiled: bool) -> np.ndarray:
-    summarize = _fastest_row_stats() if compiled else row_stats
+def _scan_batch(batch: Batch) -> np.ndarray:
+    summarize = fastest_row_stats()
     rows = np.empty((len(batch.pieces), len(NO_VALUES)))
     groups, large = group_small(batch.pieces)
     for positions, (values,) in groups:
@@ -57,9 +55,14 @@ def _scan_batch(batch: Batch, *, compiled: bool) -> np.ndarray:
 
 
 @cache
-def _fastest_row_stats() -> Callable[[np.ndarray], np.ndarray]:
+def fastest_row_stats() -> Callable[[np.ndarray], np.ndarray]:
+    """The compiled loop, which is loaded only now, or numpy's where the system forbids compiling."""
     try:
+        from llvmlite.binding import check_jit_execution
+
         from ckpt_widgets.core.compiled import compiled_row_stats
-    except ImportError:  # numba refuses a numpy that is newer than itself
+
+        check_jit_execution()
+    except (ImportError, OSError):
         return row_stats
     return compiled_row_stats
