@@ -1,0 +1,66 @@
+"""Naming a shard by everything that decides its bytes, so that a resumed export never reuses a wrong one."""
+
+import hashlib
+import pickle
+from types import SimpleNamespace
+from typing import Any
+
+import ckpt_widgets
+from ckpt_widgets.core.blobs import Blob
+from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.values import iter_blocks
+from ckpt_widgets.formats.in_memory import StorageBlob
+from ckpt_widgets.formats.writing import Payload, Writer
+
+# A pickle holds only the name of a function, and the user's code can change under the same name.
+_STABLE_PACKAGES = {
+    "ckpt_widgets",
+    "builtins",
+    "collections",
+    "copyreg",
+    "functools",
+    "ml_dtypes",
+    "numpy",
+    "_operator",
+}
+
+
+class Fingerprints:
+    def __init__(self) -> None:
+        self._blobs: dict[Blob, str] = {}
+
+    def of(self, writer: Writer, payload: Payload) -> str | None:
+        """None where the bytes depend on something that cannot be compared, such as a hook."""
+        try:
+            return self._digest((ckpt_widgets.__version__, writer.name, payload))
+        except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError):
+            return None
+
+    def _digest(self, root: Any) -> str:
+        digest, of_blob = hashlib.sha256(), self._of_blob
+
+        class Pickler(pickle.Pickler):
+            def reducer_override(self, value: Any) -> Any:
+                if isinstance(value, Blob) and value is not root:
+                    return str, (of_blob(value),)
+                module = getattr(value, "__module__", None) or type(value).__module__
+                if module.partition(".")[0] not in _STABLE_PACKAGES:
+                    raise pickle.PicklingError(module)
+                return NotImplemented
+
+        pickler = Pickler(SimpleNamespace(write=digest.update), protocol=5)
+        pickler.fast = True  # no memo, which would tell shared objects from equal ones
+        pickler.dump(root)
+        return digest.hexdigest()
+
+    def _of_blob(self, blob: Blob) -> str:
+        if blob not in self._blobs:
+            self._blobs[blob] = _hash_values(blob) if isinstance(blob, StorageBlob) else self._digest(blob)
+        return self._blobs[blob]
+
+
+def _hash_values(blob: Blob) -> str:
+    digest = hashlib.sha256()
+    for block in iter_blocks(TensorRecord("uint8", (blob.size,), blob)):
+        digest.update(block.data)
+    return digest.hexdigest()
