@@ -23,7 +23,7 @@ _TRAINING_STATE = re.compile(
     re.IGNORECASE,
 )
 _SHARD = re.compile(r"(?P<stem>.*?)(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?P<suffix>\D.*)?")
-_RANK = re.compile(r"(?<![a-z])(rank|tp|mp|ep|consolidated|gpu|worker|shard|part|piece)[._-]?\d+", re.IGNORECASE)
+_RANK = re.compile(r"(?<![a-z])(rank|tp|mp|ep|consolidated|gpu|worker|shard|part|piece)[._-]?(\d+)", re.IGNORECASE)
 _CERTAIN_RANK = re.compile(r"(?<![a-z])(rank[._-]?|consolidated\.)\d+", re.IGNORECASE)
 
 
@@ -62,6 +62,10 @@ def rank_set(name: str) -> str | None:
     """For `mp_rank_01_model_states.pt`, the name that its fellow pieces share."""
     pattern, count = _RANK.subn(lambda match: match[0].rstrip("0123456789") + "*", name)
     return pattern if count else None
+
+
+def rank_numbers(name: str) -> list[int]:
+    return [int(number) for _, number in _RANK.findall(name)]
 
 
 def is_certainly_a_rank(name: str) -> bool:

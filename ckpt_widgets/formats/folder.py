@@ -138,7 +138,7 @@ class _Survey:
         if shard and candidate.is_incomplete:
             candidate.contents.problems.append(
                 f"{name} is incomplete: only {len(parts)} of its {shard[1]} shards opened "
-                f"({listed(part.files[0].file for part in parts)}). The rest are missing, or these are stale leftovers."
+                f"({listed(part.files[0].file for part in parts)}). The rest are missing, or these are stale."
             )
         return candidate
 

@@ -11,6 +11,7 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord, computed_record
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted, listed
+from ckpt_widgets.formats import file_names
 from ckpt_widgets.formats.contents import Contents
 
 Join = int | Mapping[str, int | None]
@@ -37,6 +38,7 @@ def refusal(parts: Sequence[Contents], folder: str) -> CheckpointError:
 
 
 def join_pieces(parts: Sequence[Contents], join: Join, folder: str) -> Contents:
+    _check_ranks([part.files[0].file for part in parts], folder)
     pieces: dict[str, list[TensorRecord]] = {}
     for part in parts:
         for key, record in part.weights.items():
@@ -50,6 +52,15 @@ def join_pieces(parts: Sequence[Contents], join: Join, folder: str) -> Contents:
         whole.stamps += [*part.stamps, dict(axes)]
         whole.groups |= {f"{part.files[0].file}/{name}": group for name, group in list(part.groups.items())[1:]}
     return whole
+
+
+def _check_ranks(names: list[str], folder: str) -> None:
+    numbers = [file_names.rank_numbers(name) for name in names]
+    for column in map(set, zip(*numbers, strict=False)):
+        # Parts may count from one; ranks count from zero.
+        first = 0 if file_names.is_certainly_a_rank(names[0]) else min(*column, 1)
+        if len(column) > 1 and (gaps := set(range(first, first + len(column))) - column):
+            raise CheckpointError(f"{folder} lacks the piece of rank {min(gaps)}. Get it, then join the pieces.")
 
 
 def _join(key: str, pieces: list[TensorRecord], axes: Mapping[str, int | None], folder: str) -> TensorRecord:

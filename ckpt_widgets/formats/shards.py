@@ -1,9 +1,7 @@
 """Several files that together are one checkpoint."""
 
-import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import PureWindowsPath
 from typing import Any
 
 from ckpt_widgets.core import limits
@@ -12,6 +10,7 @@ from ckpt_widgets.core.keys import natural_order
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, FileEntry
 from ckpt_widgets.formats.location import Location
+from ckpt_widgets.formats.neighbours import neighbour
 from ckpt_widgets.formats.probe import Probe
 from ckpt_widgets.formats.sidecars import read_json
 from ckpt_widgets.formats.single_file import index_file
@@ -83,17 +82,11 @@ class ShardIndex:
             )
         self.weight_map: dict[str, str] = weight_map
         self.metadata: dict[str, Any] = document["metadata"] if isinstance(document.get("metadata"), dict) else {}
-        self._names = {stated: self._inside(stated) for stated in set(weight_map.values())}
+        self._names = {stated: self._name_of(stated) for stated in set(weight_map.values())}
         self.shards = sorted(set(self._names.values()), key=natural_order)
 
-    def _inside(self, stated: str) -> str:
-        path = PureWindowsPath(stated)  # takes either slash
-        if path.anchor or ".." in path.parts or not path.parts or re.search(r"[\0:]", stated):
-            raise CheckpointError(
-                f"{self.location} names {stated!r}, which is outside its folder, and is refused. "
-                "Put the shards beside the index, and name them by their file names."
-            )
-        return path.as_posix()
+    def _name_of(self, stated: str) -> str:
+        return str(neighbour(self.location, stated))[len(str(self.folder).rstrip("/")) + 1 :]
 
     def open(self, *, skip_unreadable: bool = False) -> Contents:
         opened = index_files(self.folder, self.shards)

@@ -1,0 +1,27 @@
+"""Checkpoints behind URLs, read by range requests."""
+
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.formats.location import LocalPath, Location
+
+
+def locate_url(url: str) -> Location:
+    try:
+        parts = urlsplit(url)
+    except ValueError as error:
+        raise CheckpointError(f"{url} is no valid URL ({error}). Check how it is written.") from error
+    if parts.scheme == "file":
+        return LocalPath(url2pathname(parts.path if parts.netloc in ("", "localhost") else parts.netloc + parts.path))
+    if (parts.scheme == "hf" and parts.netloc != "buckets") or parts.hostname in ("huggingface.co", "hf.co"):
+        from ckpt_widgets.formats.remote.hub import locate_on_hub
+
+        return locate_on_hub(url)
+    if parts.scheme in ("http", "https"):
+        from ckpt_widgets.formats.remote.http_path import HttpPath
+
+        return HttpPath(url)
+    from ckpt_widgets.formats.remote.filesystem import locate_in_filesystem
+
+    return locate_in_filesystem(url)
