@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+import ckpt_widgets as cw
+
+WEIGHTS = {"conv.weight": torch.ones(2, 2), "conv.bias": torch.ones(2)}
+OPTIMIZER = {"state": {0: {"exp_avg": torch.zeros(2, 2)}}, "param_groups": [{"lr": 0.1}]}
+
+
+@pytest.fixture(params=["live", "saved"])
+def open_tree(request, tmp_path):
+    def open_tree(tree, **options):
+        torch.save(tree, tmp_path / "run.pt")
+        return cw.Checkpoint(tree if request.param == "live" else tmp_path / "run.pt", **options)
+
+    return open_tree
+
+
+@pytest.mark.parametrize("name", ["state_dict", "model", "module", "model_state_dict", "net", "my_generator"])
+def test_a_training_checkpoint_opens_on_its_weights(open_tree, name):
+    checkpoint = open_tree({"epoch": 3, "optimizer": OPTIMIZER, "ema": WEIGHTS, name: WEIGHTS})
+    assert list(checkpoint) == list(WEIGHTS)
+    assert list(checkpoint.groups) == [name, "optimizer", "ema"]
+    assert checkpoint.meta == {"epoch": 3, "optimizer": {"param_groups": [{"lr": 0.1}]}}
+    assert list(checkpoint.groups["optimizer"]) == ["state.0.exp_avg"]
+
+
+def test_peers_flatten_with_dots_and_open_by_path(open_tree):
+    tree = {"encoder": WEIGHTS, "decoder": [WEIGHTS], "optimizer": OPTIMIZER}
+    assert list(open_tree(tree)) == [f"{part}.{key}" for part in ("encoder", "decoder.0") for key in WEIGHTS]
+    assert list(open_tree(tree, group="decoder.0")) == list(WEIGHTS)
+    with pytest.raises(cw.CheckpointError, match="no group 'ema'. Pick one of: state_dict, optimizer"):
+        open_tree(tree, group="ema")
+
+
+def test_weights_beside_a_model_entry_stay_with_it(open_tree):
+    assert list(open_tree({"model": WEIGHTS, "head.weight": torch.ones(1)}))[-2:] == ["model.conv.bias", "head.weight"]
+
+
+def test_loose_tensors_of_a_run_are_a_group(open_tree):
+    checkpoint = open_tree({"model": {"state_dict": WEIGHTS}, "best_loss": torch.tensor(0.5)})
+    assert list(checkpoint) == list(WEIGHTS)
+    assert checkpoint.groups["other"]["best_loss"] == 0.5
+
+
+@pytest.mark.parametrize("spelling", ["ema_a_conv_weight", "model_ema.convweight", "ema.module.a.conv.weight"])
+def test_averaged_copies_among_the_weights_are_a_group(open_tree, spelling):
+    checkpoint = open_tree({"state_dict": {"a.conv.weight": torch.ones(2, 2), spelling: torch.zeros(2, 2)}})
+    assert checkpoint.frame["params"].sum() == 4
+    assert torch.equal(checkpoint.groups["ema"]["a.conv.weight"], torch.zeros(2, 2))
+
+
+def test_a_layer_that_is_only_named_ema_stays(open_tree):
+    assert len(open_tree({"ema.gate.weight": torch.ones(3), "fc.weight": torch.ones(3)})) == 2
+
+
+def test_keys_that_flatten_alike_are_both_kept(open_tree):
+    checkpoint = open_tree({"a.b": torch.ones(1), "a": {"b": torch.zeros(1)}})
+    assert [float(tensor) for tensor in checkpoint.values()] == [1, 0]
+    assert "flatten to a.b" in checkpoint.problems[0]
