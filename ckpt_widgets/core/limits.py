@@ -1,6 +1,7 @@
 """Limits on input, well above real files. docs/formats.md states them for users."""
 
 from math import prod
+from typing import Any
 
 from ckpt_widgets.core.errors import CheckpointError
 
@@ -8,6 +9,11 @@ MAX_HEADER_BYTES = 100_000_000
 MAX_KEYS = 2_000_000
 MAX_NESTING = 100
 MAX_AXES = 32
+MAX_ENTRIES = 4_000_000  # tensors, containers and plain values
+MAX_REPEATED_ENTRIES = 500_000  # those listed again because the file refers twice to a container of tensors
+MAX_TEXT = 400_000_000  # the characters of all keys and texts, repeats included
+MAX_PICKLE_STEPS = 20_000_000  # a torch tensor takes about 30
+MAX_HDF5_LINKS = 200_000
 
 # A compressed member, a broadcast or a sparse tensor may always expand this far, and beyond it only by the ratio.
 FREE_EXPANSION_BYTES = 2**30
@@ -27,6 +33,13 @@ def check_expansion(file: str, stored: int, expanded: int) -> None:
     """Refuse `stored` bytes that would become far more in memory."""
     limit = max(FREE_EXPANSION_BYTES, stored * MAX_EXPANSION_RATIO)
     check_limit(file, f"the bytes that {stored:,} stored bytes may expand to", expanded, limit)
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    """`shape`, or a `ValueError` for the parser to report."""
+    if not is_valid_shape(shape):
+        raise ValueError("a shape has too many axes, or a size that is negative, vast or no integer")
+    return shape
 
 
 def is_valid_shape(shape: object) -> bool:

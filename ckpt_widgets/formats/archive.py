@@ -15,15 +15,37 @@ _INFLATE_BYTES = 2**20
 _DIRECTORY_BUFFER_BYTES = 4096
 
 
+class IndexStream(io.BufferedReader):
+    """A file object for the standard library's archive readers, which read whatever length a file states."""
+
+    def __init__(self, file: Blob, reader: Reader) -> None:
+        super().__init__(BlobStream(reader, file.size), _DIRECTORY_BUFFER_BYTES)
+        self._file, self._taken = file, 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(self._file.size - self.tell(), 0)
+        size = left if size is None or size < 0 else min(size, left)
+        self._taken += size
+        limits.check_limit(self._file.name, "header bytes", self._taken, limits.MAX_HEADER_BYTES)
+        return super().read(size)
+
+
 class Archive:
     def __init__(self, file: Blob) -> None:
         self.file = file
         with file.open() as reader:
-            stream = io.BufferedReader(BlobStream(reader, file.size), _DIRECTORY_BUFFER_BYTES)
             try:
-                with zipfile.ZipFile(stream) as archive:
+                with zipfile.ZipFile(IndexStream(file, reader)) as archive:
                     self.members = {info.filename: info for info in archive.infolist() if not info.is_dir()}
-            except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, IndexError, struct.error) as error:
+            except (
+                zipfile.BadZipFile,
+                OSError,
+                ValueError,
+                OverflowError,
+                NotImplementedError,
+                IndexError,
+                struct.error,
+            ) as error:
                 raise CheckpointError(
                     f"{file.name} is cut short or damaged: it starts as a zip archive, but its table of contents, "
                     "which comes last, is unreadable. If it is still being written, wait; otherwise get it again."

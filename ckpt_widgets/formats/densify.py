@@ -40,13 +40,17 @@ def _along(factor: Any, axis: int | None, ndim: int) -> np.ndarray:
 def sparse_to_dense(layout: str, parts: tuple[TensorRecord, ...], shape: Shape) -> np.ndarray:
     """`parts` are the indices and values, as torch saves them for that layout."""
     file, dtype = _file(parts[-1]), parts[-1].dtype
-    limits.check_expansion(file, sum(part.nbytes for part in parts), prod(shape) * dtypes.ITEMSIZE[dtype])
+    limits.check_expansion(
+        file, sum(min(part.nbytes, part.blob.size) for part in parts if part.blob), prod(shape) * dtypes.ITEMSIZE[dtype]
+    )
     *indices, values = map(read_array, parts)
     dense = np.zeros(shape, dtypes.NUMPY[dtype])
     try:
         if any(index.dtype.kind != "i" or (index < 0).any() for index in indices):
             raise ValueError("an index is negative or no integer")
         if layout == "sparse_coo":
+            if indices[0].shape[1:] != values.shape[:1] or values.shape[1:] != shape[len(indices[0]) :]:
+                raise ValueError("they do not match its values")
             np.add.at(dense[None], (np.zeros(len(values), int), *indices[0]), values)
         else:
             for batch in np.ndindex(indices[0].shape[:-1] if dense.size else 0):
@@ -59,6 +63,8 @@ def sparse_to_dense(layout: str, parts: tuple[TensorRecord, ...], shape: Shape) 
 def _scatter_compressed(
     layout: str, dense: np.ndarray, starts: np.ndarray, minor: np.ndarray, values: np.ndarray
 ) -> None:
+    if minor.shape != values.shape[:1]:
+        raise ValueError("they do not match its values")
     if starts[0] != 0 or starts[-1] != len(values) or (np.diff(starts) < 0).any():
         raise ValueError("the compressed indices are out of order")
     major = np.repeat(np.arange(len(starts) - 1), np.diff(starts))

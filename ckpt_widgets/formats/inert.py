@@ -15,7 +15,7 @@ class Global:
         return f"{self.module}{':' if '.' in self.name else '.'}{self.name}"
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Inert:
     """A call that the pickle asked for, and what it then did to the result."""
 
@@ -33,7 +33,8 @@ class Inert:
     def attributes(self) -> dict[Any, Any]:
         """The `__dict__` and slots that the object would have had."""
         parts = self.state if isinstance(self.state, tuple) and len(self.state) == 2 else (self.state,)
-        return {name: value for part in parts if isinstance(part, dict) for name, value in part.items()}
+        tables = [part for part in parts if isinstance(part, dict)] or [{}]
+        return tables[0] if len(tables) == 1 else tables[0] | tables[1]
 
     def __repr__(self) -> str:
         return f"<{self.class_name}>"

@@ -27,7 +27,9 @@ def index_file(file: Probe) -> Contents:
         raise NotACheckpointError(f"{file.name} {_diagnose(file.head)}")
     contents = known.index(file)
     limits.check_limit(file.name, "keys", sum(map(len, contents.groups.values())), limits.MAX_KEYS)
-    contents.name, contents.stamps = file.name, [file.blob.stamp]
+    # A format lists the further files that it draws on, such as ONNX's external data.
+    contents.name, contents.stamps = file.name, [file.blob.stamp, *contents.stamps]
+    contents.files = [entry for entry in contents.files if entry.file != file.location.name]
     contents.files.insert(0, FileEntry(file.location.name, known.name, file.blob.size, len(contents.weights)))
     return contents
 

@@ -4,7 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ckpt_widgets.formats import safetensors, torch_legacy, torch_zip
+from ckpt_widgets.formats import (
+    flax,
+    gguf,
+    hdf5,
+    mixed,
+    npy,
+    onnx,
+    paddle,
+    plain_pickle,
+    safetensors,
+    torch_distributed,
+    torch_legacy,
+    torch_script,
+    torch_tar,
+    torch_zip,
+)
 from ckpt_widgets.formats.contents import Contents
 from ckpt_widgets.formats.location import Location
 from ckpt_widgets.formats.probe import Probe
@@ -22,11 +37,26 @@ class Format(Generic[_Source]):
 # Tried in order. Where a folder holds the same weights twice, the earlier format is the one shown.
 FILE_FORMATS: list[Format[Probe]] = [
     Format("safetensors", safetensors.sniff, safetensors.index),
+    Format(torch_distributed.NAME, torch_distributed.sniff, torch_distributed.index),
+    Format("torchscript", torch_script.sniff, torch_script.index),
     Format("torch", torch_zip.sniff, torch_zip.index),
     Format("torch legacy", torch_legacy.sniff, torch_legacy.index),
+    Format("torch legacy", torch_tar.sniff, torch_tar.index),
+    Format("jittor", plain_pickle.sniff_jittor, plain_pickle.index_jittor),
+    Format("mixed", mixed.sniff, mixed.index),
+    Format("paddle", paddle.sniff, paddle.index),
+    Format("pickle", plain_pickle.sniff, plain_pickle.index),
+    Format("keras", hdf5.sniff_archive, hdf5.index_archive),
+    Format("npz", npy.sniff_archive, npy.index_archive),
+    Format("npy", npy.sniff, npy.index),
+    Format("hdf5", hdf5.sniff, hdf5.index),
+    Format("gguf", gguf.sniff, gguf.index),
+    Format("flax", flax.sniff, flax.index),
+    Format("onnx", onnx.sniff, onnx.index),
 ]
 
 # Folders that are one checkpoint, not a collection of files.
 FOLDER_FORMATS: list[Format[Location]] = [
     Format("torch", torch_zip.sniff_folder, torch_zip.index_folder),
+    Format(torch_distributed.NAME, torch_distributed.sniff_folder, torch_distributed.index_folder),
 ]

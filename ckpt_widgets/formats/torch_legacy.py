@@ -51,7 +51,7 @@ def load(blob: Blob) -> tuple[PickleLoader, Any]:
     is_list_of_text = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
     if not is_list_of_text or sorted(keys) != sorted(windows):
         raise damaged(blob.name, "its list of storages differs from those that its tensors use")
-    position = loader.machine.position
+    position = loader.machine.source.position
     for key in keys:
         windows[key].start = position + _LENGTH_BYTES
         position += _LENGTH_BYTES + windows[key].size

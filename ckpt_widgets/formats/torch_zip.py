@@ -7,12 +7,12 @@ from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.formats.archive import Archive
 from ckpt_widgets.formats.contents import Contents, FileEntry
+from ckpt_widgets.formats.derived_blobs import from_big_endian
 from ckpt_widgets.formats.location import Location, cut_short, damaged
 from ckpt_widgets.formats.pickles.loader import PickleLoader
 from ckpt_widgets.formats.pickles.machine import Builder
 from ckpt_widgets.formats.pickles.tensors import Storage, storage_dtype
 from ckpt_widgets.formats.probe import Probe
-from ckpt_widgets.formats.windows import ByteSwapped, swap_width
 
 PICKLE = "data.pkl"
 
@@ -29,17 +29,20 @@ def index(file: Probe) -> Contents:
 
 def archive_root(archive: Archive) -> str | None:
     """The folder inside the zip that holds the pickle, with its slash."""
-    pickles = (name for name in archive.members if name == PICKLE or name.endswith(f"/{PICKLE}"))
-    return next((name.removesuffix(PICKLE) for name in pickles), None)
+    names = archive.members
+    roots = [name.removesuffix(PICKLE) for name in names if name == PICKLE or name.endswith(f"/{PICKLE}")]
+    # A zip of several unpacked files is none of them.
+    return roots[0] if len(roots) == 1 else None
 
 
-def archive_loader(archive: Archive, extra: Mapping[str, Builder] = {}) -> PickleLoader:
+def archive_loader(archive: Archive, extra: Mapping[str, Builder] = {}, *, part: str = "data") -> PickleLoader:
+    """For the pickle `part`.pkl, whose storages are in the folder `part`."""
     root = archive_root(archive)
     if root is None:
         raise damaged(archive.file.name, f"it has no {PICKLE}")
     has_order = f"{root}byteorder" in archive.members
-    storages = _Storages(lambda name: archive.blob(root + name), has_order=has_order)
-    return PickleLoader(archive.blob(root + PICKLE), storages.load, extra)
+    storages = _Storages(lambda name: archive.blob(root + name), part, has_order=has_order)
+    return PickleLoader(archive.blob(f"{root}{part}.pkl"), storages.load, extra)
 
 
 def sniff_folder(folder: Location) -> bool:
@@ -56,7 +59,7 @@ def index_folder(folder: Location) -> Contents:
         blobs.append(root.child(name).blob())
         return blobs[-1]
 
-    loader = PickleLoader(member(PICKLE), _Storages(member, has_order=root.child("byteorder").is_file()).load)
+    loader = PickleLoader(member(PICKLE), _Storages(member, "data", has_order=root.child("byteorder").is_file()).load)
     contents = loader.contents(loader.load(), str(folder))
     contents.files = [FileEntry(folder.name, "torch", sum(blob.size for blob in blobs), len(contents.weights))]
     contents.stamps = [blob.stamp for blob in blobs]
@@ -74,8 +77,8 @@ def _unpacked_root(folder: Location) -> Location | None:
 
 
 class _Storages:
-    def __init__(self, member: Callable[[str], Blob], *, has_order: bool) -> None:
-        self._member = member
+    def __init__(self, member: Callable[[str], Blob], folder: str, *, has_order: bool) -> None:
+        self._member, self._folder = member, folder
         self._blobs: dict[str, Blob] = {}
         self._is_big_endian = False
         if has_order:
@@ -90,11 +93,11 @@ class _Storages:
         dtype = storage_dtype(kind)
         nbytes = numel * ITEMSIZE[dtype]
         if (blob := self._blobs.get(key)) is None:
-            blob = self._member(f"data/{key}")
+            blob = self._member(f"{self._folder}/{key}")
             if self._is_big_endian and kind.name == "UntypedStorage":
                 raise ValueError("it is big-endian, and a storage does not say how wide its elements are")
             if self._is_big_endian:
-                blob = ByteSwapped(blob, swap_width(dtype, ITEMSIZE[dtype]))
+                blob = from_big_endian(blob, dtype)
             self._blobs[key] = blob
         if nbytes > blob.size:
             raise cut_short(blob, nbytes) if blob.stamp else damaged(blob.name, f"its storage {key} is incomplete")

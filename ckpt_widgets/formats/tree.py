@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,19 @@ Recognizer = Callable[[Any], TensorRecord | None]
 
 NOTHING: Any = object()  # what is left of a node that held only tensors
 _SCALARS = (str, int, float, bool, complex, bytes, type(None))
-_MAX_NODES = 2 * limits.MAX_KEYS
-_MAX_KEY_TEXT = 200 * limits.MAX_KEYS
+_MOST_PROBLEMS = 100
+_MOST_ARGUMENTS_SHOWN, _LONGEST_ARGUMENT = 40, 4096
+
+
+class _Walked(NamedTuple):
+    """What a container came to. Shared references let a small file describe a huge tree, or a very deep one."""
+
+    node: Any  # held, so that no other gets its id
+    rest: Any
+    has_tensors: bool
+    entries: int
+    text: int
+    height: int
 
 
 class TreeWalker:
@@ -26,11 +37,13 @@ class TreeWalker:
         self.problems: list[str] = []
         self._name, self._recognize = name, recognize
         self._ancestors: set[int] = set()
-        self._nodes = self._key_text = 0
+        self._walked: dict[int, _Walked] = {}
+        self._entries = self._repeated = self._text = self._deepest = 0
 
-    def flatten(self, node: Any, key: str = "") -> tuple[Tensors, Any]:
+    def flatten(self, node: Any, key: str = "", into: Tensors | None = None) -> tuple[Tensors, Any]:
         """The node's tensors under dotted keys, and the rest of it as plain data (or `NOTHING`)."""
-        tensors: Tensors = {}
+        tensors: Tensors = {} if into is None else into
+        self._walked.clear()
         return tensors, self._walk(node, key, tensors)
 
     def record(self, node: Any) -> TensorRecord | None:
@@ -40,16 +53,28 @@ class TreeWalker:
 
     def label(self, name: Any) -> str:
         """A dict's key as a segment."""
+        if type(name) is str:
+            return name
         if isinstance(name, tuple):
-            return ".".join(str(part) if isinstance(part, _SCALARS) else "?" for part in name)
-        return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+            text = ".".join(str(part) if isinstance(part, _SCALARS) else "?" for part in name)
+        else:
+            text = name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+        self._spend(0, len(text))
+        return text
+
+    def _spend(self, entries: int, text: int) -> None:
+        self._entries += entries
+        self._text += text
+        if self._entries > limits.MAX_ENTRIES or self._text > limits.MAX_TEXT:
+            limits.check_limit(self._name, "entries", self._entries, limits.MAX_ENTRIES)
+            limits.check_limit(self._name, "the text of all keys and values", self._text, limits.MAX_TEXT)
+
+    def _reach(self, depth: int) -> None:
+        self._deepest = max(self._deepest, depth)
+        limits.check_limit(self._name, "nesting", depth, limits.MAX_NESTING)
 
     def _walk(self, node: Any, key: str, tensors: Tensors) -> Any:
-        # Shared references let a small file describe a huge tree.
-        self._nodes += 1
-        self._key_text += len(key)
-        limits.check_limit(self._name, "entries", self._nodes, _MAX_NODES)
-        limits.check_limit(self._name, "the text of all keys", self._key_text, _MAX_KEY_TEXT)
+        self._spend(1, len(key) + (len(node) if type(node) is str else 0))
         if isinstance(node, _SCALARS):
             return node
         if (record := self.record(node)) is not None:
@@ -57,12 +82,36 @@ class TreeWalker:
             return NOTHING
         if id(node) in self._ancestors:
             return "<circular reference>"
+        if (known := self._walked.pop(id(node), None)) is None:
+            return self._walk_once(node, key, tensors)
+        if known.has_tensors:  # they are listed again, under this key
+            repeated = self._repeated + known.entries
+            limits.check_limit(self._name, "entries repeated by reference", repeated, limits.MAX_REPEATED_ENTRIES)
+            rest = self._walk_once(node, key, tensors)
+            self._repeated = repeated  # what the containers inside it added is part of that
+            return rest
+        self._walked[id(node)] = known
+        self._spend(known.entries, known.text)
+        self._reach(len(self._ancestors) + known.height)
+        return known.rest
+
+    def _walk_once(self, node: Any, key: str, tensors: Tensors) -> Any:
+        count, entries, text, deepest, depth = (
+            len(tensors),
+            self._entries,
+            self._text,
+            self._deepest,
+            len(self._ancestors),
+        )
         self._ancestors.add(id(node))
-        limits.check_limit(self._name, "nesting", len(self._ancestors), limits.MAX_NESTING)
-        try:
-            return self._walk_container(node, key, tensors)
-        finally:
-            self._ancestors.discard(id(node))
+        self._deepest = 0
+        self._reach(depth + 1)
+        rest = self._walk_container(node, key, tensors)
+        self._ancestors.discard(id(node))
+        cost = self._entries - entries, self._text - text, self._deepest - depth
+        self._walked[id(node)] = _Walked(node, rest, len(tensors) > count, *cost)
+        self._deepest = max(self._deepest, deepest)
+        return rest
 
     def _walk_container(self, node: Any, key: str, tensors: Tensors) -> Any:
         content = unwrap(node)
@@ -86,8 +135,11 @@ class TreeWalker:
 
     def _add(self, key: str, record: TensorRecord, tensors: Tensors) -> None:
         if key in tensors:
-            first, key = key, f"{key}~{len(tensors)}"
-            self.problems.append(f"Two tensors of {self._name} flatten to {first}; the second is listed as {key}.")
+            first = key
+            while key in tensors:
+                key = f"{key}~{len(tensors)}"
+            if len(self.problems) < _MOST_PROBLEMS:
+                self.problems.append(f"Two tensors of {self._name} flatten to {first}; the second is listed as {key}.")
         tensors[key] = record
 
 
@@ -133,8 +185,10 @@ def _pickled_object(node: Inert) -> Any:
     if node.state is not None:
         return node.state
     args = list(node.args) if isinstance(node.args, tuple | list) else []
+    if len(args) > _MOST_ARGUMENTS_SHOWN or any(isinstance(arg, str) and len(arg) > _LONGEST_ARGUMENT for arg in args):
+        return args
     if node.class_name.startswith("pathlib.") and all(isinstance(part, str) for part in args):
         return "/".join(args).replace("//", "/")
     if all(isinstance(arg, _SCALARS) for arg in args):
-        return f"{node.class_name}({', '.join(f'{arg!r:.200}' for arg in args[:20])})"
+        return f"{node.class_name}({', '.join(f'{arg!r:.200}' for arg in args)})"
     return args[0] if len(args) == 1 else args

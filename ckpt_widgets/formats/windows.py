@@ -1,11 +1,12 @@
-"""Blobs that present part of another blob, or its bytes re-coded."""
+"""Blobs for a part of a file: a range of it, a range that is coded as text, or bytes kept from it."""
 
 import codecs
+from functools import cached_property
 
 import numpy as np
 
-from ckpt_widgets.core.blobs import Blob, Reader
-from ckpt_widgets.formats.location import damaged
+from ckpt_widgets.core.blobs import ArrayReader, Blob, Reader
+from ckpt_widgets.formats.location import cut_short, damaged
 
 _TEXT_CHUNK_BYTES = 2**20
 
@@ -40,32 +41,25 @@ class _WindowReader(Reader):
         self._inner.close()
 
 
-class ByteSwapped(Window):
-    """Big-endian numbers of `width` bytes, as little-endian ones."""
+def checked_window(inner: Blob, start: object, size: object) -> Window:
+    """A window at a place that a file states."""
+    if type(start) is not int or type(size) is not int or min(start, size) < 0:
+        raise damaged(inner.name, "an offset or a length points outside its data")
+    if start + size > inner.size:
+        raise cut_short(inner, start + size)
+    return Window(inner, start, size)
 
-    def __init__(self, inner: Blob, width: int, start: int = 0, size: int | None = None) -> None:
-        super().__init__(inner, start, inner.size - start if size is None else size)
-        self.width = width
+
+class KeptBytes(Blob):
+    """A few bytes that were read along with a file's index. Like the rest, they are refused once it has changed."""
+
+    def __init__(self, content: bytes, file: Blob) -> None:
+        self.content, self.file, self.name, self.size = content, file, file.name, len(content)
 
     def open(self) -> Reader:
-        return _SwappingReader(self)
-
-
-class _SwappingReader(_WindowReader):
-    def __init__(self, window: ByteSwapped) -> None:
-        super().__init__(window)
-        self._width = window.width
-
-    def read_into(self, position: int, buffer: memoryview) -> None:
-        lead = position % self._width
-        whole = np.empty(-(-(lead + len(buffer)) // self._width), f"u{self._width}")
-        super().read_into(position - lead, whole.view(np.uint8).data)
-        buffer[:] = whole.byteswap(inplace=True).view(np.uint8)[lead : lead + len(buffer)].data
-
-
-def swap_width(dtype: str, itemsize: int) -> int:
-    """The two halves of a complex number are swapped each on its own."""
-    return itemsize // 2 if dtype.startswith("complex") else itemsize
+        with self.file.open() as reader:
+            reader.read(0, 0)
+        return ArrayReader(np.frombuffer(self.content, np.uint8), self.name)
 
 
 class Latin1Text(Blob):
@@ -76,6 +70,16 @@ class Latin1Text(Blob):
 
     def open(self) -> Reader:
         return _Latin1Reader(self)
+
+    @cached_property
+    def measured(self) -> "Latin1Text":
+        """The same with its true size, which takes a pass over the text: UTF-8 spends one more byte on some."""
+        extra = 0
+        with self.text.open() as reader:
+            for start in range(0, self.text.size, _TEXT_CHUNK_BYTES):
+                chunk = reader.read(start, min(_TEXT_CHUNK_BYTES, self.text.size - start))
+                extra += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) >= 0xC0))
+        return Latin1Text(self.text, self.text.size - extra)
 
     def __repr__(self) -> str:
         return f"<up to {self.size:,} bytes>"
@@ -114,6 +118,8 @@ class _Latin1Reader(Reader):
             raise damaged(self._blob.name, "an array's bytes are not latin-1 text") from error
         self._consumed += count
         self._chunk_start, self._chunk = self._chunk_start + len(self._chunk), chunk
+        if self._chunk_start + len(chunk) > self._blob.size:
+            raise damaged(self._blob.name, "an array holds more bytes than its shape needs")
 
     def close(self) -> None:
         self._text.close()

@@ -1,6 +1,6 @@
 """One file's pickles, read into `Contents`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckpt_widgets.core.blobs import Blob
@@ -8,9 +8,12 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import Contents
 from ckpt_widgets.formats.grouping import contents_of
-from ckpt_widgets.formats.inert import Inert
+from ckpt_widgets.formats.inert import Global, Inert
 from ckpt_widgets.formats.pickles import arrays, plain, tensors
 from ckpt_widgets.formats.pickles.machine import Builder, PickleMachine
+
+# Before torch 0.4, these were pickled as objects around their tensor.
+_OLD_WRAPPERS = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
 
 
 class PickleLoader:
@@ -28,26 +31,41 @@ class PickleLoader:
             **extra,
         }
         self.machine = PickleMachine(blob, self._builders, persistent)
-        self._arrays = arrays.PickledArrays(blob.name)
+        self._arrays = arrays.PickledArrays(blob)
         self._wrappers: set[str] = set()
+        self._inner_globals: dict[str, Global] = {}
 
     def load(self) -> Any:
         return self.machine.load()
 
+    def load_part(self, blob: Blob) -> Any:
+        """Another pickle of the same checkpoint."""
+        inner = PickleLoader(blob)
+        root = inner.load()
+        self.absorb(inner)
+        return root
+
+    def absorb(self, inner: "PickleLoader") -> None:
+        """Take on the cost and the problems of a pickle that lies inside the same checkpoint."""
+        self.machine.spend(inner.machine.steps)
+        self._inner_globals |= inner.machine.globals
+        self._wrappers |= inner._wrappers
+
     def recognize(self, node: Any) -> TensorRecord | None:
+        if isinstance(node, Inert) and node.class_name in _OLD_WRAPPERS:
+            parts = node.state or node.args
+            return parts[0] if isinstance(parts, tuple) and parts and isinstance(parts[0], TensorRecord) else None
         return node.as_record() if isinstance(node, tensors.Storage) else self._arrays.recognize(node)
 
-    def contents(self, root: Any, name: str) -> Contents:
+    def contents(self, root: Any, name: str, *, usual: Iterable[str] = ()) -> Contents:
         contents = contents_of(root, name, self.recognize)
-        contents.problems += self.problems(name)
-        # Export keeps metadata in an attribute, where a strict `load_state_dict` does not trip over it.
-        owner, attributes = self.machine.last_dict_state
-        if owner is root and isinstance(attributes, dict) and isinstance(attributes.get("metadata"), dict):
-            contents.meta |= contents_of(attributes["metadata"], name, self.recognize).meta
+        contents.problems += self.problems(name, usual=usual)
         return contents
 
-    def problems(self, name: str) -> list[str]:
-        found = plain.describe_unusual(name, self.machine.globals, [*self._builders, *tensors.USUAL_GLOBALS])
+    def problems(self, name: str, *, usual: Iterable[str] = ()) -> list[str]:
+        """`usual` adds the globals that are ordinary in this format."""
+        named = self.machine.globals | self._inner_globals
+        found = plain.describe_unusual(name, named, [*self._builders, *tensors.USUAL_GLOBALS, *usual])
         if self._wrappers:
             found.append(
                 f"{name} holds tensors of type {listed(sorted(self._wrappers))}, which wrap others. The inner tensors "

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ckpt_widgets.core.dtypes import NUMPY
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.inert import Inert
 from ckpt_widgets.formats.pickles.machine import Builder, hashable
@@ -12,6 +13,7 @@ _USUAL_NAMES = {
     *(f"builtins.{name}" for name in ("dict", "list", "tuple", "int", "long", "float", "str", "bool", "object")),
     *("argparse.Namespace", "numpy.ndarray", "numpy.dtype", "torch.Tensor", "torch.nn.parameter.Parameter"),
     *(f"numpy.{core}.multiarray._reconstruct" for core in ("core", "_core")),
+    *(f"ml_dtypes.{name}" for name in NUMPY),
     *(f"numpy.{core}.numeric._frombuffer" for core in ("core", "_core")),
 }
 

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ckpt_widgets.core import dtypes, limits, strides
-from ckpt_widgets.core.blobs import Blob
+from ckpt_widgets.core.blobs import Blob, ComputedBlob
 from ckpt_widgets.core.record import Encoding, TensorRecord, computed_record
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.formats import densify
@@ -16,11 +16,24 @@ from ckpt_widgets.formats.inert import Global
 from ckpt_widgets.formats.pickles.machine import Builder
 
 STORAGE_DTYPES = {
-    "Double": "float64", "Float": "float32", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool",
-    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Untyped": "uint8",
-    "ComplexDouble": "complex128", "ComplexFloat": "complex64",
-    "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32",
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Bool": "bool",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Untyped": "uint8",
+    "ComplexDouble": "complex128",
+    "ComplexFloat": "complex64",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QInt32": "int32",
 }
+_SPARSE_LAYOUTS = {f"sparse_{name}" for name in ("coo", "csr", "csc", "bsr", "bsc")}
 USUAL_GLOBALS = {
     *(f"{module}.{name}Storage" for name in STORAGE_DTYPES for module in ("torch", "torch.cuda", "torch.storage")),
     *(f"torch.{name}" for name in (*dtypes.NUMPY, "qint8", "quint8", "qint32", "strided")),
@@ -40,15 +53,15 @@ class Storage(msgspec.Struct):
 
 
 def storage_dtype(kind: Global) -> str:
-    name = kind.name.removesuffix("Storage")
+    name = kind.name.removesuffix("Storage") if isinstance(kind, Global) else ""
     if name not in STORAGE_DTYPES:
-        raise ValueError(f"{kind} is a storage type that cannot be read")
+        raise ValueError(f"the storage type {name!r} cannot be read")
     return STORAGE_DTYPES[name]
 
 
 def _named_dtype(named: Global) -> str:
     if named.name not in dtypes.NUMPY:
-        raise ValueError(f"{named} is a dtype that cannot be read")
+        raise ValueError(f"{named.name} is a dtype that cannot be read")
     return named.name
 
 
@@ -58,8 +71,8 @@ class TensorBuilders:
     def __init__(self) -> None:
         self._spans: dict[tuple[strides.Shape, strides.Shape], int] = {}
         rebuilders: dict[str, Builder] = {
-            "tensor": self._tensor,
-            "tensor_v2": self._tensor,
+            "tensor": self.view,
+            "tensor_v2": self.view,
             "tensor_v3": self._tensor_of_dtype,
             "parameter": lambda tensor, *_: tensor,
             "parameter_with_state": lambda tensor, *_: tensor,
@@ -76,16 +89,17 @@ class TensorBuilders:
         }
 
     def _span(self, shape: Any, stride: Any) -> int:
-        is_plain = type(shape) is type(stride) is tuple and {*map(type, shape), *map(type, stride)} <= {int}
+        is_short = type(shape) is type(stride) is tuple and len(shape) == len(stride) <= limits.MAX_AXES
+        is_plain = is_short and {*map(type, shape), *map(type, stride)} <= {int}
         if is_plain and (known := self._spans.get((shape, stride))) is not None:
             return known
-        if not (is_plain and limits.is_valid_shape(shape) and len(stride) == len(shape)):
+        if not (is_plain and limits.is_valid_shape(shape)):
             raise ValueError("a tensor's shape or strides are not valid")
         if not all(0 <= step < 2**56 for step in stride):
             raise ValueError("a tensor's strides point outside its storage")
         return self._spans.setdefault((shape, stride), strides.span(shape, stride))
 
-    def _tensor(self, storage: Storage, offset: int, shape: Any, stride: Any, *rest: Any) -> TensorRecord:
+    def view(self, storage: Storage, offset: int, shape: Any, stride: Any, *rest: Any) -> TensorRecord:
         span = self._span(shape, stride)
         end = (offset + span) * dtypes.ITEMSIZE[storage.dtype] if type(offset) is int and 0 <= offset < 2**56 else None
         if end is None or (span and end > storage.nbytes):
@@ -99,15 +113,17 @@ class TensorBuilders:
     def _tensor_of_dtype(
         self, storage: Storage, offset: int, shape: Any, stride: Any, grad: Any, hooks: Any, dtype: Global, *rest: Any
     ) -> TensorRecord:
-        return self._tensor(replace(storage, dtype=_named_dtype(dtype)), offset, shape, stride, grad, hooks, *rest)
+        return self.view(replace(storage, dtype=_named_dtype(dtype)), offset, shape, stride, grad, hooks, *rest)
 
     def _meta_tensor(self, dtype: Global, shape: Any, stride: Any, *_: Any) -> TensorRecord:
         self._span(shape, stride)
         return TensorRecord(_named_dtype(dtype), shape, stride=stride)
 
     def _quantized(self, storage: Storage, offset: int, shape: Any, stride: Any, params: Any, *_: Any) -> TensorRecord:
-        integers = self._tensor(storage, offset, shape, stride)
-        _scheme, scale, zero_point, *axis = params
+        integers = self.view(storage, offset, shape, stride)
+        _scheme, scale, zero_point, *axis = params[:4]
+        if not all(_is_stored(factor) for factor in (scale, zero_point) if isinstance(factor, TensorRecord)):
+            raise ValueError("a quantized tensor's scales are not valid")
         compute = partial(densify.dequantize_affine, integers, scale, zero_point, *axis)
         encoding = Encoding(f"q{integers.dtype}", integers.nbytes)
         return computed_record(compute, "float32", shape, file=storage.blob.name, encoding=encoding)
@@ -120,11 +136,17 @@ def _resolve(record: TensorRecord, *, conj: bool, neg: bool) -> np.ndarray:
     return np.negative(values, out=values) if neg and values.dtype.kind != "b" else values
 
 
+def _is_stored(part: Any) -> bool:
+    return isinstance(part, TensorRecord) and part.blob is not None and not isinstance(part.blob, ComputedBlob)
+
+
 def _sparse(layout: str, data: Any) -> TensorRecord:
     layout = layout.removeprefix("torch.")
+    if layout not in _SPARSE_LAYOUTS:
+        raise ValueError("a sparse tensor's layout is unknown")
     count = 2 if layout == "sparse_coo" else 3
     parts, shape = tuple(data[:count]), data[count]
-    if not limits.is_valid_shape(shape) or not all(isinstance(part, TensorRecord) and part.blob for part in parts):
+    if not limits.is_valid_shape(shape) or not all(map(_is_stored, parts)):
         raise ValueError("a sparse tensor is not valid")
     values = parts[-1]
     encoding = Encoding(layout, sum(part.nbytes for part in parts))

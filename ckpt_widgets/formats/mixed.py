@@ -1,0 +1,30 @@
+"""One file for a model of torch and Paddle parts: a pickle of `{"paddle": a saved dict, "torch": a torch file}`."""
+
+from ckpt_widgets.formats import plain_pickle
+from ckpt_widgets.formats.contents import MAIN_GROUP, Contents
+from ckpt_widgets.formats.paddle import PaddleArrays
+from ckpt_widgets.formats.probe import Probe
+from ckpt_widgets.formats.torch_embedded import as_blob, load_embedded
+from ckpt_widgets.formats.tree import TreeWalker
+from ckpt_widgets.formats.windows import Latin1Text, Window
+
+
+def sniff(file: Probe) -> bool:
+    root = plain_pickle.unpickled(file).root if plain_pickle.sniff(file) else None
+    if not isinstance(root, dict) or root.keys() != {"paddle", "torch"}:
+        return False
+    return isinstance(root["paddle"], dict) and isinstance(root["torch"], Window | Latin1Text | bytes)
+
+
+def index(file: Probe) -> Contents:
+    loader, root = plain_pickle.unpickled(file)
+    blob = as_blob(root["torch"], file.blob)
+    arrays = PaddleArrays(loader, file.name)
+    parts = {"paddle": arrays.apply_tables(root["paddle"]), "torch": load_embedded(blob, loader)}
+    walker = TreeWalker(file.name, arrays.recognize)
+    contents = Contents({MAIN_GROUP: {}}, problems=walker.problems)
+    for name in root:
+        rest = walker.flatten(parts[name], into=contents.weights)[1]
+        contents.meta |= rest if isinstance(rest, dict) else {}
+    contents.problems += loader.problems(file.name)
+    return contents
