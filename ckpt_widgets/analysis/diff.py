@@ -1,0 +1,186 @@
+"""What differs between two checkpoints, tensor by tensor."""
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
+from ckpt_widgets.core import comparison as figure
+from ckpt_widgets.core.batches import require_values
+from ckpt_widgets.core.comparison import compare_records
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.gc_pause import gc_paused
+from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.tasks import Progress
+from ckpt_widgets.core.wording import counted
+from ckpt_widgets.formats.dequantize import dequantized
+
+STATUSES = ("changed", "reshaped", "added", "removed", "same")
+_RELATION_WORDS = {
+    "non-finite": "in NaN or infinity",
+    "transposed": "only by a transpose",
+    "offset": "only by a constant",
+    "factor": "only by a factor",
+    "rounding": "only by rounding",
+}
+
+_Pair = tuple[TensorRecord, TensorRecord]
+
+
+def diff(a: Any, b: Any, *, executor: Executor | None = None, progress: Progress | None = None) -> pd.DataFrame:
+    """Compare `b` with `a` by value, a block at a time: one row per key, those of `a` first.
+
+    `status` is same, changed, reshaped, added (only in `b`) or removed. `rel_l2` is ‖b − a‖ / ‖a‖. `relation`
+    names a simple cause: rounding, offset, factor (both with their `amount`), transposed or non-finite.
+    To compare through rules, give `converter.checkpoint()` as one side.
+    """
+    first, second = as_checkpoint(a), as_checkpoint(b)
+    left, right = _comparable(first, second), _comparable(second, first)
+    with gc_paused():
+        keys = list(left | right)
+        status = np.array([_status(left.get(key), right.get(key)) for key in keys], object)
+        compared = status == "same"
+        pairs = {key: (left[key], right[key]) for key in np.array(keys, object)[compared]}
+    for side in (0, 1):
+        require_values({key: pair[side] for key, pair in pairs.items()}, "compare")
+    columns = _measure(list(pairs.values()), executor, progress)
+    index = pd.Index(keys, dtype=object, name="key")
+    frame = pd.DataFrame(columns, index[compared]).reindex(index)
+    status[(frame["differing"] > 0).to_numpy()] = "changed"
+    frame.insert(0, "status", status)
+    frame["relation"], frame["differing"] = frame["relation"].fillna(""), frame["differing"].astype("Int64")
+    for name in ("shape", "dtype"):
+        for side, checkpoint, records in (("a", first, left), ("b", second, right)):
+            described = (_describe(name, records.get(key), checkpoint.records.get(key)) for key in keys)
+            frame[f"{name}_{side}"] = pd.Series(np.fromiter(described, object), index, object)
+    frame.loc[_transposed(frame, left, right, executor, progress), "relation"] = "transposed"
+    return frame
+
+
+def summarize_diff(frame: pd.DataFrame) -> str:
+    """The counts of a diff in a sentence or two."""
+    counts, relations = frame["status"].value_counts(), frame["relation"].value_counts()
+    if frame.empty:
+        return "Neither side has a tensor."
+    if counts.get("same") == len(frame):
+        return "The tensor is the same." if len(frame) == 1 else f"All {len(frame):,} tensors are the same."
+    text = f"{counted(len(frame), 'tensor')}: "
+    text += ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if status in counts) + "."
+    if counts.get("added") and counts.get("removed") and counts["added"] + counts["removed"] == len(frame):
+        return f"{text} No key is on both sides: compare through rules that map one side's names onto the other's."
+    causes = [
+        f"{counted(relations[name], 'differs', 'differ')} {words}"
+        for name, words in _RELATION_WORDS.items()
+        if name in relations
+    ]
+    return f"{text} {'; '.join(causes)}." if causes else text
+
+
+def _comparable(own: Checkpoint, other: Checkpoint) -> dict[str, TensorRecord]:
+    """The records, with a quantized weight in real numbers where the other side does not pack it alike."""
+    records = dict(own.records)
+    for key, weight in own.quantized.items():
+        counterpart = other.quantized.get(key)
+        if key in other.records and not (counterpart and counterpart.scheme == weight.scheme):
+            try:
+                records[key] = dequantized(key, own.records, weight)
+            except CheckpointError:
+                continue  # a scheme that we cannot unpack is compared as stored, which its dtype column shows
+    return records
+
+
+def _status(a: TensorRecord | None, b: TensorRecord | None) -> str:
+    """What the index tells: "same" stands until the values are read."""
+    if a is None or b is None:
+        return "added" if a is None else "removed"
+    holds_pairs = {record.dtype == "float4_e2m1fn_x2" for record in (a, b)}
+    return "same" if a.shape == b.shape and len(holds_pairs) == 1 else "reshaped"
+
+
+def _describe(name: str, compared: TensorRecord | None, stored: TensorRecord | None) -> object:
+    if compared is None or stored is None:
+        return None
+    if name == "shape":
+        return compared.shape
+    dtype = stored.encoding.name if stored.encoding else stored.dtype
+    return dtype if compared is stored else f"{dtype}, dequantized"
+
+
+@np.errstate(all="ignore")
+def _measure(pairs: list[_Pair], executor: Executor | None, progress: Progress | None) -> dict[str, np.ndarray]:
+    figures = compare_records(pairs, executor, progress).T
+    is_same, is_broken = figures[figure.DIFFERING] == 0, figures[figure.NON_FINITE] > 0
+    norm_a, norm_b = figures[figure.NORM_A], figures[figure.NORM_B]
+    norm_gap = np.where(is_broken, np.inf, figures[figure.NORM_GAP])
+    cosine = np.where((norm_a > 0) & (norm_b > 0) & ~is_broken, figures[figure.COSINE].clip(-1, 1), np.nan)
+
+    offsets, factors = (
+        figures[[figure.OFFSET_LOW, figure.OFFSET_HIGH]],
+        figures[[figure.FACTOR_LOW, figure.FACTOR_HIGH]],
+    )
+    is_cast = np.array([a.dtype != b.dtype for a, b in pairs], bool)
+    is_single = np.array([a.numel == 1 for a, _ in pairs], bool)  # any change of one value is an offset and a factor
+    within_rounding = (factors[0] <= 1) & (factors[1] >= 1)
+    causes = {
+        "non-finite": is_broken,
+        "rounding": within_rounding & is_cast & ~is_same,
+        "": is_same | within_rounding | is_single,
+        "offset": _is_bounded(*offsets) & (offsets[0] * offsets[1] > 0),
+        "factor": _is_bounded(*factors),
+    }
+    relation = np.select(list(causes.values()), list(causes), "").astype(object)
+    amount = np.full(len(pairs), np.nan)
+    for name, bounds in (("offset", offsets), ("factor", factors)):
+        amount[relation == name] = _roundest(*bounds[:, relation == name])
+    return {
+        "max_abs": np.where(is_broken, np.inf, figures[figure.MAX_ABS]),
+        "rel_l2": np.where(is_same, 0, norm_gap / norm_a),
+        "cosine": np.where(is_same, 1, cosine),
+        "relation": relation,
+        "amount": amount,
+        "differing": figures[figure.DIFFERING],
+        "norm_a": norm_a,
+        "norm_diff": norm_gap,
+    }
+
+
+def _is_bounded(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return (low <= high) & np.isfinite(low) & np.isfinite(high)
+
+
+def _roundest(lows: np.ndarray, highs: np.ndarray) -> list[float]:
+    """In each range, the number with the fewest digits: a factor of 2 rather than 1.99999994."""
+
+    def pick(low: float, high: float) -> float:
+        candidates = (0.0, *(float(f"{low / 2 + high / 2:.{digits}e}") for digits in range(17)))
+        return next((number for number in candidates if low <= number <= high), low)
+
+    return list(map(pick, lows.tolist(), highs.tolist()))
+
+
+def _transposed(
+    frame: pd.DataFrame,
+    left: Mapping[str, TensorRecord],
+    right: Mapping[str, TensorRecord],
+    executor: Executor | None,
+    progress: Progress | None,
+) -> list[str]:
+    """The keys whose last two axes are swapped. Only reshaped tensors, and those that kept their norm, are read."""
+    # For equal norms, rel_l2² = 2 − 2 cosine; a small update satisfies that too, but has a small rel_l2.
+    kept_norm = np.isclose(frame["rel_l2"] ** 2, 2 - 2 * frame["cosine"], rtol=0.01) & (frame["rel_l2"] > 0.1)
+    pairs = {}
+    for key in frame.index[(frame["status"] == "reshaped") | (kept_norm & (frame["relation"] == ""))]:
+        a, b, axes = left[key], right[key], range(len(right[key].shape))
+        if len(axes) >= 2 and a.blob and b.blob:
+            swapped = b.permute([*axes[:-2], axes[-1], axes[-2]])
+            if _status(a, swapped) == "same":
+                pairs[key] = a, swapped
+    # The first row settles most, at little cost.
+    for cut in (lambda record: record.narrow(0, 0, 1), lambda record: record):
+        found = _measure([(cut(a), cut(b)) for a, b in pairs.values()], executor, progress)
+        matches = (found["differing"] == 0) | (found["relation"] == "rounding")
+        pairs = {key: pair for (key, pair), match in zip(pairs.items(), matches, strict=True) if match}
+    return list(pairs)
