@@ -4,7 +4,6 @@ The pickle is spelt out in the few opcodes that `torch.load(weights_only=True)` 
 attribute of the state dict, so that `load_state_dict` sees tensors only.
 """
 
-import io
 import pickle
 import struct
 import zipfile
@@ -15,6 +14,7 @@ from typing import Any
 
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.strides import Shape, contiguous_strides
+from ckpt_widgets.formats.opcodes import push_global, push_plain, push_text
 from ckpt_widgets.formats.writing import Payload, Sink, Writer, tied_keys
 
 _STORAGE_CLASSES = {
@@ -80,13 +80,13 @@ def _pickle(payload: Payload, storages: dict[str, int]) -> bytes:
     parts = [_empty_ordered_dict(), pickle.MARK]
     for key, record in payload.tensors.items():
         before, after = _around_storage_key(record.dtype, record.shape)
-        parts += _text(key), before, _text(str(storages[key])), after
+        parts += push_text(key), before, push_text(str(storages[key])), after
     body = b"".join(parts) + pickle.SETITEMS
     for name in reversed(payload.nest):
         beside = {key: value for key, value in payload.meta.items() if key != name} if name == payload.nest[0] else {}
-        body = _plain(beside) + _text(name) + body + pickle.SETITEM
+        body = push_plain(beside) + push_text(name) + body + pickle.SETITEM
     if payload.meta and not payload.nest:
-        body += _plain({"metadata": payload.meta}) + pickle.BUILD
+        body += push_plain({"metadata": payload.meta}) + pickle.BUILD
     return pickle.PROTO + b"\x02" + body + pickle.STOP
 
 
@@ -94,36 +94,19 @@ def _pickle(payload: Payload, storages: dict[str, int]) -> bytes:
 def _around_storage_key(dtype: str, shape: Shape) -> tuple[bytes, bytes]:
     """The opcodes of a tensor, before and after the name of its storage."""
     if dtype in _STORAGE_CLASSES:
-        rebuild, storage = "_rebuild_tensor_v2", _global("torch", f"{_STORAGE_CLASSES[dtype]}Storage")
+        rebuild, storage = "_rebuild_tensor_v2", push_global("torch", f"{_STORAGE_CLASSES[dtype]}Storage")
         count, last_argument = prod(shape), b""
     else:  # newer dtypes have no storage class of their own
-        rebuild, storage = "_rebuild_tensor_v3", _global("torch.storage", "UntypedStorage")
-        count, last_argument = prod(shape) * ITEMSIZE[dtype], _global("torch", dtype)
-    before = _global("torch._utils", rebuild) + pickle.MARK + pickle.MARK + _text("storage") + storage
-    end_of_storage = _text("cpu") + _plain(count) + pickle.TUPLE + pickle.BINPERSID
-    view = b"".join(map(_plain, (0, shape, contiguous_strides(shape), False)))
+        rebuild, storage = "_rebuild_tensor_v3", push_global("torch.storage", "UntypedStorage")
+        count, last_argument = prod(shape) * ITEMSIZE[dtype], push_global("torch", dtype)
+    before = push_global("torch._utils", rebuild) + pickle.MARK + pickle.MARK + push_text("storage") + storage
+    end_of_storage = push_text("cpu") + push_plain(count) + pickle.TUPLE + pickle.BINPERSID
+    view = b"".join(map(push_plain, (0, shape, contiguous_strides(shape), False)))
     return before, end_of_storage + view + _empty_ordered_dict() + last_argument + pickle.TUPLE + pickle.REDUCE
 
 
 def _empty_ordered_dict() -> bytes:
-    return _global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
-
-
-def _global(module: str, name: str) -> bytes:
-    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
-
-
-def _text(text: str) -> bytes:
-    encoded = text.encode("utf-8", "surrogatepass")
-    return pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded
-
-
-def _plain(value: Any) -> bytes:
-    buffer = io.BytesIO()
-    pickler = pickle.Pickler(buffer, protocol=2)
-    pickler.fast = True  # no memo, which would make the bytes depend on which objects are shared
-    pickler.dump(value)
-    return buffer.getvalue()[2:-1]
+    return push_global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
 
 
 WRITER = Writer(

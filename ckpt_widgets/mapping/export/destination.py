@@ -89,7 +89,9 @@ class Destination:
         return replace(self, stem=stem) if stem and self.is_folder else self
 
 
-def find_destination(path: str | os.PathLike[str], format: str | None, *, sharded: bool) -> Destination:
+def find_destination(
+    path: str | os.PathLike[str], format: str | None, *, sharded: bool, as_file: bool = False
+) -> Destination:
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise CheckpointError(f"{path!r:.100} is not a path. Name a file, such as 'model.safetensors', or a folder.")
@@ -98,9 +100,12 @@ def find_destination(path: str | os.PathLike[str], format: str | None, *, sharde
     chosen = _writer_named(format) if format is not None else None
     place = Path(text).expanduser().absolute()
     name = place.name.removesuffix(_INDEX)
-    known = {suffix: writer for writer in reversed(WRITERS) for suffix in writer.suffixes}
+    known = {suffix: writer for writer in WRITERS for suffix in writer.suffixes}
     suffix = next((each for each in (*known, *_OTHER_FILE_SUFFIXES) if name.lower().endswith(each)), "")
-    if text.endswith(("/", os.sep)) or place.is_dir() or not suffix:
+    names_folder = text.endswith(("/", os.sep)) or place.is_dir()
+    if names_folder and as_file:
+        raise CheckpointError(f"{text} is a folder. Name a file.")
+    if names_folder or not (suffix or as_file):
         return _folder(place, chosen or WRITERS[0], known)
     if (writer := chosen or known.get(suffix)) is None:
         raise CheckpointError(

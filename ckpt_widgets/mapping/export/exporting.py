@@ -58,6 +58,7 @@ def export_tensors(
     merge: "MergeReport | None" = None,
     aliases: Mapping[str, str] | None = None,
     nest: Sequence[str] = (),
+    as_file: bool = False,
     overwrite: bool = False,
     max_shard_size: int | str | None = None,
     executor: Executor | None = None,
@@ -69,7 +70,7 @@ def export_tensors(
     """Write the tensors. `source` and `target` give metadata and config files; counts and notes go to the report.
 
     `aliases` maps keys that are not written to the written keys that they are tied to. `nest` names the dicts
-    that enclose the tensors.
+    that enclose the tensors. With `as_file`, the path is a file of that `format`, whatever its name.
     """
     if executor is not None and not isinstance(executor, Executor):
         raise CheckpointError(
@@ -77,7 +78,7 @@ def export_tensors(
             "With Dask, pass client.get_executor()."
         )
     with _explained(path):
-        destination = find_destination(path, format, sharded=max_shard_size is not None)
+        destination = find_destination(path, format, sharded=max_shard_size is not None, as_file=as_file)
         with gc_paused():
             payloads, own_notes = plan_payloads(
                 tensors,
