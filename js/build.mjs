@@ -1,5 +1,5 @@
 // Builds each js/<name>/index.tsx into ckpt_widgets/static/<name>.js: all of them, or those named as arguments.
-import { existsSync, mkdirSync, readdirSync, readFileSync, renameSync, writeFileSync } from "node:fs";
+import { existsSync, mkdirSync, readdirSync, readFileSync, renameSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { build, transform } from "esbuild";
@@ -46,6 +46,10 @@ async function buildOne(name) {
 mkdirSync(output, { recursive: true });
 const asked = process.argv.slice(2);
 const names = asked.length ? asked : readdirSync(source).filter((name) => existsSync(entry(name)));
+// The bundle of a folder that is gone must not ship.
+for (const file of readdirSync(output)) {
+  if (file.endsWith(".js") && !existsSync(entry(file.slice(0, -3)))) rmSync(join(output, file), { force: true });
+}
 const results = await Promise.allSettled(names.map(buildOne));
 const failed = names.filter((_, index) => results[index].status === "rejected");
 if (failed.length) {
