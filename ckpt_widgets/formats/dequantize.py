@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from functools import partial
 
-import ml_dtypes
 import numpy as np
 
-from ckpt_widgets.core.dtypes import as_bytes, as_numbers
+from ckpt_widgets.core.dtypes import NUMPY, as_bytes, as_numbers
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord, computed_record
 from ckpt_widgets.core.values import read_array
@@ -62,7 +61,7 @@ def _scaled(stored: np.ndarray, helpers: Helpers, weight: Quantized) -> np.ndarr
     values = stored.astype(np.float32)
     scale = next(helpers[role] for role in _SCALE_ROLES if role in helpers)
     if scale.dtype == np.uint8:  # exponents alone
-        scale = scale.view(ml_dtypes.float8_e8m0fnu)
+        scale = scale.view(NUMPY["float8_e8m0fnu"])
     if "zero_point" in helpers:
         values -= _spread(helpers["zero_point"], values.shape, weight)
     values *= _spread(scale, values.shape, weight)

@@ -166,7 +166,7 @@ def _open_subfolders(folder: Location, subfolders: list[Location], join: ranks.J
             errors[0]
             if errors
             else NoWeightsError(
-                f"{folder} holds no checkpoint: none of its files has tensors. Open the folder or file with the weights."
+                f"{folder} holds no checkpoint: no file in it has tensors. Open the folder with the weights."
             )
         )
     for name, contents in opened.items():

@@ -169,7 +169,7 @@ def test_rank_pieces_are_refused_or_joined(tmp_path, pattern):
     assert_holds(cw.Checkpoint(tmp_path, join={"out": 1, "no*": None, "*": 0}), whole)
     with pytest.raises(cw.CheckpointError, match="out differs between the ranks"):
         cw.Checkpoint(tmp_path, join={"*": None})["out"]
-    with pytest.raises(cw.CheckpointError, match="norm .* do not join along axis 1"):
+    with pytest.raises(cw.CheckpointError, match=r"norm .* do not join along axis 1"):
         cw.Checkpoint(tmp_path, join=1)
 
 

@@ -29,7 +29,7 @@ def test_peers_flatten_with_dots_and_open_by_path(open_tree):
     tree = {"encoder": WEIGHTS, "decoder": [WEIGHTS], "optimizer": OPTIMIZER}
     assert list(open_tree(tree)) == [f"{part}.{key}" for part in ("encoder", "decoder.0") for key in WEIGHTS]
     assert list(open_tree(tree, group="decoder.0")) == list(WEIGHTS)
-    with pytest.raises(cw.CheckpointError, match="no group 'ema'. Pick one of: state_dict, optimizer"):
+    with pytest.raises(cw.CheckpointError, match=r"no group 'ema'\. Pick one of: state_dict, optimizer"):
         open_tree(tree, group="ema")
 
 
