@@ -47,4 +47,5 @@ def breakdown(frame: pd.DataFrame, by: str) -> pd.DataFrame:
 def sum_groups(codes: np.ndarray, index: pd.Index, params: np.ndarray, nbytes: np.ndarray) -> pd.DataFrame:
     """Tensors, parameters and bytes for each code, which is a position in `index`."""
     weights = {"tensors": None, "params": params, "nbytes": nbytes}
-    return pd.DataFrame({name: np.bincount(codes, each, len(index)) for name, each in weights.items()}, index, np.int64)
+    sums = {name: np.bincount(codes, each, len(index)).astype(np.int64) for name, each in weights.items()}
+    return pd.DataFrame(sums, index)

@@ -41,7 +41,6 @@ export function Heatmap(props: HeatmapProps) {
   const cursor = pointed && pointed[0] < rows && pointed[1] < columns ? pointed : null;
   const [low, high] = domain;
 
-  // biome-ignore lint/correctness/useExhaustiveDependencies: the theme changes the tokens that `draw` reads
   useEffect(() => {
     if (canvas.current && width && rows && columns) draw(canvas.current, props, width);
   }, [values, rows, columns, low, high, scale, paint, width, height, theme]);

@@ -69,10 +69,8 @@ export function Table<Row>(props: TableProps<Row>) {
     const shown = Math.min(index * rowHeight, Math.max(top, (index + 1) * rowHeight - height));
     if (scroller.current && shown !== top) scroller.current.scrollTop = shown / speed;
   };
-  // biome-ignore lint/correctness/useExhaustiveDependencies: only a new `moveTo` moves the cursor
   useLayoutEffect(() => moveTo && move(moveTo.index), [moveTo]);
   const current = rows.at(cursor);
-  // biome-ignore lint/correctness/useExhaustiveDependencies: once for each row that the cursor reaches
   useEffect(() => {
     if (current) props.onCursor?.(current, cursor);
   }, [cursor, !current]);

@@ -126,7 +126,6 @@ function PanelBody({ name, onLoad }: { name: string; onLoad(panel: PanelDefiniti
   const [crash, retry] = useErrorBoundary();
   const [error, setError] = useState<string>();
   const panel = panels[name];
-  // biome-ignore lint/correctness/useExhaustiveDependencies: once, when its tab first opens
   useEffect(() => {
     if (!panel) loadPanel(source, name).then(onLoad, (failure) => setError(failure.message));
   }, []);

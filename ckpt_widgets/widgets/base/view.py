@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 import anywidget
+import pandas as pd
 import traitlets
 
-from ckpt_widgets.checkpoint import as_checkpoint
+from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.widgets.base.bundles import bundle
 from ckpt_widgets.widgets.base.header import HeaderPanel
@@ -37,16 +38,32 @@ class View(anywidget.AnyWidget):
         self._scope, self._is_searchable = panels[0].scope, searchable
         self._header = HeaderPanel(self._scope)
         self._panels = {panel.name: panel for panel in (self._header, *panels)}
+        # A widget's own trait that is named like a panel's setting stands for it.
+        shared = [(panel, name) for panel in panels for name in panel.traits(sync=True) if self.has_trait(name)]
         with self._scope.lock:
+            for panel, name in shared:
+                setattr(panel, name, options.get(name, getattr(panel, name)))
             super().__init__(
                 _esm=bundle("shell").code,
                 _bundles={panel.name: _describe_bundle(panel) for panel in panels if panel.title},
-                _first_screen=self._record((panel, panel.first_screen()) for panel in panels),
+                _first_screen=self._record((panel, panel.first_screen()) for panel in self._shown_first()),
                 _state={**self._describe(), "version": 0},
                 **options,
             )
             self._scope.publishers.append(self._publish)
+        for panel, name in shared:
+            traitlets.link((panel, name), (self, name))
         self.on_msg(self._receive)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """The group that is open."""
+        return self._scope.checkpoint
+
+    @property
+    def selection(self) -> pd.DataFrame:
+        """The rows of `checkpoint.frame` that pass the search and every click."""
+        return self._scope.selection.copy()
 
     def close(self) -> None:
         """Remove the widget from the page, and stop its background work."""
@@ -63,9 +80,13 @@ class View(anywidget.AnyWidget):
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]] | None:
         if bundled := super()._repr_mimebundle_(**options):
             with self._scope.lock:
-                parts = [panel.summary_html() for panel in self._panels.values() if panel.is_relevant()]
+                parts = [panel.summary_html() for panel in self._shown_first() if panel.is_relevant()]
                 bundled[0]["text/html"] = "\n".join(filter(None, [headline_html(self._scope.checkpoint), *parts]))
         return bundled
+
+    def _shown_first(self) -> Iterable[Panel]:
+        """The panels that are worked out before the widget shows, for its first screen and its static summary."""
+        return self._panels.values()
 
     def _describe(self) -> dict[str, Any]:
         panels = [panel.state() for panel in self._panels.values()]

@@ -1,0 +1,92 @@
+"""Sizes by module at each precision, and a what-if on pruning."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+import traitlets
+
+from ckpt_widgets.analysis.footprint import BITS, PRECISIONS, WhatIf, footprint, telling_depth, what_if
+from ckpt_widgets.analysis.modules import in_module, max_depth, module_names
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.wording import format_bytes
+from ckpt_widgets.widgets.base import FIRST_PAGE, Panel, View, answers, as_scope, page
+from ckpt_widgets.widgets.base.panel import Request
+from ckpt_widgets.widgets.base.static import table_html
+
+_STATIC_ROWS = 10
+
+
+class FootprintPanel(Panel):
+    """The module that is picked, here or in the tree, is the one to prune. So this view does not filter by it."""
+
+    name, title = "footprint", "Footprint"
+
+    depth = traitlets.Int(None, min=1, allow_none=True).tag(sync=True)
+    prune = traitlets.Float(0.0, min=0.0, max=1.0).tag(sync=True)
+    precision = traitlets.Enum(PRECISIONS, "stored").tag(sync=True)
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        return self.scope.derive(footprint, "module", depth=self._shown_depth)
+
+    @answers
+    def rows(self, start: int, stop: int) -> dict[str, Any]:
+        depths = {"depth": self._shown_depth, "deepest": self.scope.derive(max_depth, "module")}
+        return page(self.frame, start, stop) | depths | {"largest": self.frame["share"].max()}
+
+    @answers
+    def estimate(self) -> WhatIf:
+        picked = self.scope.filters.get("module")
+        pruned = picked.mask[self.scope.mask("module")] if picked else None
+        return what_if(self.scope.frame("module"), self.prune, self.precision, pruned)
+
+    @answers
+    def pick(self, module: str) -> None:
+        if "module" in self.scope.filters and self.scope.filters["module"].value == module:
+            self.scope.clear("module")
+        else:
+            names = module_names(self.scope.checkpoint.frame, self._shown_depth)
+            self.scope.select("module", module, pd.Series(names, dtype=object) == module, module)
+
+    def first_screen(self) -> Iterable[Request]:
+        return [("rows", FIRST_PAGE), ("estimate", {})]
+
+    def summary_html(self) -> str:
+        rows = (
+            (module, f"{row['params']:,}", *(format_bytes(row[size]) for size in ("nbytes", *BITS)))
+            for module, row in self.frame.head(_STATIC_ROWS).to_dict("index").items()
+        )
+        return table_html(["Module", "Parameters", "Stored", *map(str.upper, BITS)], rows)
+
+    @property
+    def _shown_depth(self) -> int:
+        return self.depth or self.scope.derive(telling_depth, "module")
+
+
+class Footprint(View):
+    """Each module's size at FP32, FP16, INT8 and INT4, and what pruning and a precision would leave."""
+
+    depth = traitlets.Int(None, min=1, allow_none=True)
+    prune = traitlets.Float(0.0, min=0.0, max=1.0)
+    precision = traitlets.Enum(PRECISIONS, "stored")
+
+    def __init__(self, source: Any, **options: Any) -> None:
+        self._panel = FootprintPanel(as_scope(source))
+        super().__init__([self._panel], **options)
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """A row for each module, largest first: tensors, params, nbytes, share, and bytes at fp32 to int4."""
+        return self._panel.frame.copy()
+
+    def what_if(self, *, prune: float | None = None, precision: str | None = None, module: str | None = None) -> WhatIf:
+        """The params, nbytes and compression that are left after pruning the whole model, or one module.
+
+        `prune` and `precision` default to the widget's.
+        """
+        frame = self._scope.frame("module")
+        pruned = None if module is None else in_module(frame, module)
+        if pruned is not None and not pruned.any():
+            raise CheckpointError(f"{self.checkpoint.name} has no module {module!r}. Pick one from .frame.")
+        return what_if(frame, self.prune if prune is None else prune, precision or self.precision, pruned)

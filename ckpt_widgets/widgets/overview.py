@@ -1,0 +1,106 @@
+"""Totals, breakdowns, files, problems and metadata."""
+
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import pandas as pd
+
+from ckpt_widgets.analysis.summary import breakdown
+from ckpt_widgets.core.wording import format_bytes
+from ckpt_widgets.widgets.base import FIRST_PAGE, Panel, View, answers, as_scope, page
+from ckpt_widgets.widgets.base.panel import Request
+from ckpt_widgets.widgets.base.static import table_html
+
+_MAX_PROBLEMS = 50
+_MAX_META_ROWS = 10_000
+_MAX_META_DEPTH = 8
+_MAX_VALUE_CHARACTERS = 500
+_STATIC_ROWS = 12
+_SHORT = reprlib.Repr()
+_SHORT.maxlist = _SHORT.maxtuple = 16
+_SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 80, 200
+
+
+class OverviewPanel(Panel):
+    name, title = "overview", "Overview"
+
+    def breakdown(self, by: str) -> pd.DataFrame:
+        return self.scope.derive(breakdown, by, by=by)
+
+    @answers
+    def summary(self) -> dict[str, Any]:
+        checkpoint = self.scope.checkpoint
+        return {
+            "kind": self.breakdown("kind"),
+            "dtype": self.breakdown("dtype"),
+            "quantized": len(checkpoint.quantized),
+            "formats": list(dict.fromkeys(entry.format for entry in checkpoint.contents.files if entry.format)),
+            "files": len(checkpoint.contents.files),
+            "problems": checkpoint.problems[:_MAX_PROBLEMS],
+        }
+
+    @answers
+    def files(self, start: int, stop: int) -> dict[str, Any]:
+        return page(self.scope.checkpoint.files, start, stop)
+
+    @answers
+    def metadata(self, start: int, stop: int) -> dict[str, Any]:
+        return page(self._metadata, start, stop)
+
+    def first_screen(self) -> Iterable[Request]:
+        return [("summary", {}), ("files", FIRST_PAGE), ("metadata", FIRST_PAGE)]
+
+    def tab_badge(self) -> tuple[str, str] | None:
+        problems = self.scope.checkpoint.problems
+        return (str(len(problems)), "warning") if problems else None
+
+    def summary_html(self) -> str:
+        checkpoint = self.scope.checkpoint
+        tables = [table_html(["Problems"], [[problem] for problem in checkpoint.problems[:_STATIC_ROWS]])]
+        for by, title in (("kind", "Layer kind"), ("dtype", "Dtype")):
+            rows = (
+                (row.Index, f"{row.tensors:,}", f"{row.params:,}", f"{row.share:.1%}", format_bytes(row.nbytes))
+                for row in self.breakdown(by).itertuples()
+            )
+            tables.append(table_html([title, "Tensors", "Parameters", "Share", "Size"], rows))
+        tables.append(table_html(["Metadata", "Value"], self._metadata.head(_STATIC_ROWS).to_numpy()))
+        return "\n".join(filter(None, tables))
+
+    @cached_property
+    def _metadata(self) -> pd.DataFrame:
+        rows = list(islice(_flatten(self.scope.checkpoint.meta, "", 0), _MAX_META_ROWS + 1))
+        rows[_MAX_META_ROWS:] = [("…", "The rest is in checkpoint.meta.")] * (len(rows) > _MAX_META_ROWS)
+        return pd.DataFrame(rows, columns=["name", "value"], dtype=object)
+
+
+class Overview(View):
+    """Parameters, tensors, bytes, files and metadata, with breakdowns by layer kind and by dtype."""
+
+    def __init__(self, source: Any, **options: Any) -> None:
+        self._panel = OverviewPanel(as_scope(source))
+        super().__init__([self._panel], **options)
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """Tensors, params, nbytes and share, indexed by the breakdown ("kind" or "dtype") and its value."""
+        return pd.concat({by: self._panel.breakdown(by) for by in ("kind", "dtype")}, names=["by", "value"])
+
+
+def _flatten(values: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        path = f"{prefix}{name}"[:_MAX_VALUE_CHARACTERS]
+        if isinstance(value, Mapping) and value and depth < _MAX_META_DEPTH:
+            yield from _flatten(value, f"{path}.", depth + 1)
+        else:
+            yield path, _shorten(value)
+
+
+def _shorten(value: Any) -> str:
+    try:
+        text = value if isinstance(value, str) else _SHORT.repr(value)
+    except ValueError:  # an integer of more digits than Python prints
+        text = f"<{type(value).__name__}>"
+    return text if len(text) <= _MAX_VALUE_CHARACTERS else text[:_MAX_VALUE_CHARACTERS] + "…"

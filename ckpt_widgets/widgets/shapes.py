@@ -1,0 +1,54 @@
+"""Tensor shapes, ranked by count or by bytes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+import traitlets
+
+from ckpt_widgets.analysis.shapes import rank_shapes
+from ckpt_widgets.core.wording import format_bytes
+from ckpt_widgets.widgets.base import FIRST_PAGE, Panel, View, answers, as_scope, page
+from ckpt_widgets.widgets.base.panel import Request
+from ckpt_widgets.widgets.base.static import table_html
+
+_STATIC_ROWS = 10
+
+
+class ShapesPanel(Panel):
+    name, title = "shapes", "Shapes"
+
+    rank_by = traitlets.Enum(["count", "nbytes"], "count").tag(sync=True)
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        return self.scope.derive(rank_shapes, "shape", by=self.rank_by)
+
+    @answers
+    def rows(self, start: int, stop: int) -> dict[str, Any]:
+        return page(self.frame, start, stop) | {"largest": self.frame["share"].max()}
+
+    def first_screen(self) -> Iterable[Request]:
+        return [("rows", FIRST_PAGE)]
+
+    def summary_html(self) -> str:
+        rows = (
+            (list(row["shape"]), f"{row['count']:,}", format_bytes(row["nbytes"]), row["examples"][0])
+            for row in self.frame.head(_STATIC_ROWS).to_dict("records")
+        )
+        return table_html(["Shape", "Tensors", "Size", "Example"], rows)
+
+
+class ShapeHistogram(View):
+    """Tensor shapes, ranked by "count" or by "nbytes", with their share and example keys."""
+
+    rank_by = traitlets.Enum(["count", "nbytes"], "count")
+
+    def __init__(self, source: Any, **options: Any) -> None:
+        self._panel = ShapesPanel(as_scope(source))
+        super().__init__([self._panel], **options)
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """A row for each shape, as ranked: shape, count, params, nbytes, share, examples."""
+        return self._panel.frame.copy()

@@ -1,0 +1,213 @@
+"""The tensors as a tree, with an icicle and an inspector."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import traitlets
+
+from ckpt_widgets.analysis.modules import module_frame, separator_of
+from ckpt_widgets.analysis.outline import Address, Cell, Line, Outline, icicle, open_levels, open_like, open_to
+from ckpt_widgets.analysis.tree import Branches, Node, Tree
+from ckpt_widgets.core.errors import UnknownKeyError
+from ckpt_widgets.core.gc_pause import gc_paused
+from ckpt_widgets.core.wording import format_bytes
+from ckpt_widgets.widgets.base import FIRST_PAGE, Panel, View, answers, as_scope
+from ckpt_widgets.widgets.base.panel import Request
+from ckpt_widgets.widgets.base.scope import Filter
+from ckpt_widgets.widgets.base.static import table_html
+from ckpt_widgets.widgets.inspector import InspectorPanel
+
+_FIRST_LINES = 18
+_FILTERED_LINES = 120
+_EXPANDED_LINES = 3000
+_STATIC_LINES = 30
+
+
+class TreePanel(Panel):
+    name, title = "tree", "Tensors"
+
+    sort_by = traitlets.Enum(["name", "tensors", "params", "nbytes"], "name").tag(sync=True)
+    descending = traitlets.Bool(False).tag(sync=True)
+    fold = traitlets.Bool(True).tag(sync=True)
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.checkpoint_changed()
+
+    def checkpoint_changed(self) -> None:
+        # The unfiltered tree is kept beside the filtered one, so that clearing a search brings back what was open.
+        self._trees: dict[tuple[Filter, ...], tuple[object, Tree]] = {}
+        self._focus: tuple[int, Address] = (0, ())
+
+    @property
+    def tree(self) -> Tree:
+        filters, odd = self.scope.active("module"), self._odd_rows()
+        folding = self.fold, None if odd is None else odd.tobytes()
+        last_folding, last = self._trees.get(filters, (None, None))
+        if last and last_folding == folding:
+            return last
+        with gc_paused():
+            separator = separator_of(self.scope.checkpoint.frame.index)
+            tree = Tree(self.scope.frame("module"), separator, fold=self.fold, odd=odd)
+            if last:
+                open_like(tree.root, last.root)
+            else:
+                open_levels(tree, _FILTERED_LINES if filters else _FIRST_LINES)
+        self._trees = {each: kept for each, kept in self._trees.items() if not each} | {filters: (folding, tree)}
+        return tree
+
+    @answers
+    def rows(self, start: int, stop: int) -> dict[str, Any]:
+        tree, shown = self.tree, self.scope.mask("module")
+        outline = Outline(tree, self.sort_by, descending=self.descending)
+        badges = [(badge, mask[shown]) for owned in self.scope.badges.values() for badge, mask in owned]
+        moves, address = self._focus
+        picked = self.scope.filters.get("module")
+        is_tensor = picked and picked.value in self.scope.checkpoint and np.count_nonzero(picked.mask) == 1
+        return {
+            "total": outline.total,
+            "start": start,
+            "rows": [describe_line(line, badges) for line in outline.lines(start, stop)],
+            "params": tree.params.sum(),
+            "focus": [moves, outline.line_of(address) if address else None],
+            "key": picked.value if picked and is_tensor else None,
+        }
+
+    @answers
+    def icicle(self) -> list[Cell]:
+        return icicle(self.tree)
+
+    @answers
+    def sort(self, by: str, descending: bool) -> None:
+        self.sort_by, self.descending = by, descending
+
+    @answers
+    def toggle(self, address: list[int], path: str) -> None:
+        if found := self._find(address, path):
+            found[0].open ^= {address[-1]}
+            self.changed()
+
+    @answers
+    def expand(self, everything: bool) -> None:
+        """Close every node, or open as many as make a list that one can still read."""
+        _close(self.tree.root)
+        if everything:
+            open_levels(self.tree, _EXPANDED_LINES)
+        self.changed()
+
+    @answers
+    def pick(self, address: list[int], path: str, reveal: bool = False) -> None:
+        """Select a node and open it. Picking the selected one lets go of it, and closes it."""
+        if not (found := self._find(address, path)):
+            return
+        siblings, node = found
+        if "module" in self.scope.filters and self.scope.filters["module"].value == path:
+            siblings.open.discard(address[-1])
+            self.scope.clear("module")
+            return
+        branches: Branches | None = self.tree.root
+        for child in address:
+            if branches and (below := branches[child].children):
+                branches.open.add(child)
+                branches = below
+        self._select(node, tuple(address) if reveal else ())
+
+    @answers
+    def reveal(self, key: str) -> None:
+        """Select a tensor and scroll to it, dropping the filters if they hide it."""
+        if key not in self.scope.checkpoint:
+            raise UnknownKeyError(f"The group {self.scope.checkpoint.group} has no tensor {key!r}.")
+        if key not in self.scope.frame("module").index:
+            self.scope.clear()
+        address = open_to(self.tree, self.tree.keys.index(key))
+        self._focus = self._focus[0] + 1, address
+        self.scope.select("module", key, [key], key)
+
+    def first_screen(self) -> Iterable[Request]:
+        return [("rows", FIRST_PAGE), ("icicle", {})]
+
+    def summary_html(self) -> str:
+        lines = [describe_line(line, []) for line in Outline(self.tree).lines(0, _STATIC_LINES + 1)]
+        rows = [
+            (
+                line["path"],
+                line.get("shape", ""),
+                f"{line['tensors']:,}",
+                f"{line['params']:,}",
+                format_bytes(line["nbytes"]),
+            )
+            for line in lines[:_STATIC_LINES]
+        ]
+        return table_html(
+            ["Module", "Shape", "Tensors", "Parameters", "Size"], rows + [("…", *[""] * 4)] * (len(lines) - len(rows))
+        )
+
+    def _select(self, node: Node, focus: Address) -> None:
+        if self.scope.active("module"):
+            chosen = node.holds(self.scope.checkpoint.frame.index.tolist())
+        else:
+            chosen = np.zeros(len(self.tree.keys), bool)
+            chosen[node.rows] = True
+        self._focus = self._focus[0] + bool(focus), focus
+        self.scope.select("module", node.path, chosen, node.path)
+
+    def _find(self, address: list[int], path: str) -> tuple[Branches, Node] | None:
+        """A node and its siblings; None for a click on a row that a new filter has taken away since."""
+        found = None
+        branches: Branches | None = self.tree.root
+        for child in address:
+            if not branches or not 0 <= child < len(branches):
+                return None
+            found, branches = (branches, branches[child]), branches[child].children
+        return found if found and found[1].path == path else None
+
+    def _odd_rows(self) -> np.ndarray | None:
+        masks = [mask for owned in self.scope.badges.values() for badge, mask in owned if badge.tone == "error"]
+        return np.logical_or.reduce(masks)[self.scope.mask("module")] if masks else None
+
+
+class ParameterTree(View):
+    """The tensors as a tree, with repeated blocks folded, an icicle of their sizes, and an inspector."""
+
+    sort_by = traitlets.Enum(["name", "tensors", "params", "nbytes"], "name")
+    descending = traitlets.Bool(False)
+    fold = traitlets.Bool(True)
+
+    def __init__(self, source: Any, **options: Any) -> None:
+        scope = as_scope(source)
+        super().__init__([TreePanel(scope), InspectorPanel(scope)], **options)
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """A row for each module at every depth, unfolded: depth, tensors, params, nbytes, share."""
+        return module_frame(self._scope.frame("module"))
+
+
+def describe_line(line: Line, badges: list[tuple[Any, np.ndarray]]) -> dict[str, Any]:
+    node, tree = line.node, line.node.tree
+    counts = [(badge, np.count_nonzero(mask[node.rows])) for badge, mask in badges]
+    row = {
+        "address": line.address,
+        "parent": line.parent,
+        "label": node.label,
+        "path": node.path,
+        "key": node.key,
+        "repeats": node.repeats,
+        "open": None if node.key is not None else line.is_open,
+        "tensors": len(node.rows),
+        "params": tree.params[node.rows].sum(),
+        "nbytes": tree.nbytes[node.rows].sum(),
+        "badges": [(badge.label, badge.tone, count) for badge, count in counts if count],
+    }
+    if node.is_tensor:
+        row |= {name: column[node.rows[0]] for name, column in tree.details.items()}
+    return row
+
+
+def _close(branches: Branches) -> None:
+    for child in branches.open:
+        if below := branches[child].children:
+            _close(below)
+    branches.open.clear()

@@ -1,0 +1,168 @@
+import {
+  Badge,
+  Button,
+  CopyButton,
+  copyText,
+  formatBytes,
+  formatCount,
+  formatInteger,
+  formatShape,
+  Icon,
+  kindColor,
+  type PanelDefinition,
+  ShareBar,
+  Table,
+  useCall,
+  useFilter,
+  useRows,
+  useSetting,
+  useWidth,
+} from "@kit";
+import { useEffect, useState } from "preact/hooks";
+import { Icicle } from "./icicle";
+import { Inspector } from "./inspector";
+import type { Place, TreeExtra, TreeRow } from "./rows";
+import styles from "./tree.css";
+
+const SIDE_BY_SIDE_FROM = 880;
+const INSPECTOR_WIDTH = 346;
+const ALL_COLUMNS_FROM = 760;
+
+function Tree() {
+  const call = useCall();
+  const [frame, width] = useWidth();
+  const rows = useRows<TreeRow, TreeExtra>("tree.rows");
+  const picked = useFilter<string>("module");
+  const [by] = useSetting<string>("tree", "sort_by");
+  const [descending] = useSetting<boolean>("tree", "descending");
+  const [fold, setFold] = useSetting<boolean>("tree", "fold");
+  const [moveTo, setMoveTo] = useState<{ index: number }>();
+  const { focus: [moves, focused] = [0, null], key = null, params: whole = 0 } = rows.data ?? {};
+  useEffect(() => {
+    if (focused !== null) setMoveTo({ index: focused });
+  }, [moves]);
+
+  const toggle = ({ address, path }: Place) => call("tree.toggle", { address, path });
+  const onKey = (event: KeyboardEvent, row: TreeRow, index: number) => {
+    if (event.key === "ArrowRight") {
+      if (row.open === false) toggle(row);
+      else if (row.open) setMoveTo({ index: index + 1 });
+    } else if (event.key === "ArrowLeft") {
+      if (row.open) toggle(row);
+      else if (row.parent >= 0) setMoveTo({ index: row.parent });
+    } else if (event.key === "c" && !event.altKey) copyText(row.path);
+    else if (event.key === "Escape" && picked !== undefined) call("header.clear", { facets: ["module"] });
+    else return false;
+    return true;
+  };
+
+  const isBeside = key !== null && width >= SIDE_BY_SIDE_FROM;
+  const isWide = width - (isBeside ? INSPECTOR_WIDTH : 0) >= ALL_COLUMNS_FROM;
+  const shape = (row: TreeRow) =>
+    row.shape && (
+      <span class="mono muted" title={formatShape(row.shape)}>
+        {row.shape.join("×") || "scalar"}
+      </span>
+    );
+  return (
+    <div class="stack tree" ref={frame}>
+      <Icicle picked={picked}>
+        <Button variant="quiet" pressed={fold} title="Show equal blocks as one row" onClick={() => setFold(!fold)}>
+          Fold repeats
+        </Button>
+        <Button variant="quiet" onClick={() => call("tree.expand", { everything: true })}>
+          Expand
+        </Button>
+        <Button variant="quiet" onClick={() => call("tree.expand", { everything: false })}>
+          Collapse
+        </Button>
+      </Icicle>
+      <div class={isBeside ? "tree-beside" : "stack"}>
+        <Table
+          label="Tensors"
+          rows={rows}
+          height={432}
+          fill={isBeside}
+          sort={{ by, descending }}
+          onSort={(sort) => call("tree.sort", { ...sort })}
+          nesting={(row) => ({ level: row.address.length, expanded: row.open ?? undefined })}
+          isSelected={(row) => row.path === picked}
+          onSelect={({ address, path }) => call("tree.pick", { address, path })}
+          onKey={onKey}
+          moveTo={moveTo}
+          columns={[
+            { title: "Name", sort: "name", cell: (row) => <Name row={row} onToggle={() => toggle(row)} /> },
+            { title: "Shape", width: isWide ? 130 : 104, cell: shape },
+            isWide && {
+              title: "Dtype",
+              width: 72,
+              cell: ({ dtype }) => (
+                <span class="mono muted" title={dtype}>
+                  {dtype}
+                </span>
+              ),
+            },
+            isWide && {
+              title: "Tensors",
+              sort: "tensors",
+              width: 60,
+              align: "right",
+              cell: (row) => row.key === null && formatInteger(row.tensors),
+            },
+            {
+              title: "Params",
+              sort: "params",
+              width: 58,
+              align: "right",
+              cell: ({ params }) => <span title={formatInteger(params)}>{formatCount(params)}</span>,
+            },
+            {
+              title: "Share",
+              width: isWide ? 130 : 92,
+              cell: (row) => <ShareBar share={row.params / (whole || 1)} color={row.kind && kindColor(row.kind)} />,
+            },
+            { title: "Size", sort: "nbytes", width: 56, align: "right", cell: ({ nbytes }) => formatBytes(nbytes) },
+          ]}
+        />
+        {key !== null && <Inspector key={key} tensorKey={key} />}
+      </div>
+    </div>
+  );
+}
+
+function Name({ row, onToggle }: { row: TreeRow; onToggle(): void }) {
+  const copies = row.shape ? row.tensors : row.repeats;
+  const only = (action?: () => void) => (event: Event) => {
+    event.stopPropagation();
+    action?.();
+  };
+  return (
+    <div class="tree-name" style={{ "--depth": row.address.length - 1 }}>
+      {/* The arrow keys and C do for the keyboard what these do for the pointer. */}
+      <span
+        class={`tree-arrow ${row.open ? "open" : ""}`}
+        aria-hidden="true"
+        onClick={row.open === null ? undefined : only(onToggle)}
+      >
+        {row.open !== null && <Icon name="chevron" />}
+      </span>
+      <span class="mono clip" title={row.path}>
+        {row.label}
+      </span>
+      {copies > 1 && <Badge tone={row.repeats > 1 ? "info" : "neutral"}>×{formatInteger(copies)}</Badge>}
+      {row.tied_to && <Badge title={`Tied to ${row.tied_to}`}>tied</Badge>}
+      {row.quantization && <Badge>{row.quantization}</Badge>}
+      {row.helper_of && <Badge title={`Part of ${row.helper_of}`}>helper</Badge>}
+      {row.badges.map(([label, tone, count]) => (
+        <Badge key={label} tone={tone}>
+          {row.key === null ? `${formatInteger(count)} ${label}` : label}
+        </Badge>
+      ))}
+      <span class="tree-copy" aria-hidden="true" onClick={only()}>
+        <CopyButton text={row.path} title={row.key === null ? "Copy path" : "Copy key"} />
+      </span>
+    </div>
+  );
+}
+
+export default { Component: Tree, styles } satisfies PanelDefinition;
