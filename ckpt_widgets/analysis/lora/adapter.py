@@ -125,7 +125,7 @@ class _PairReader:
 
     def _orient(self, module: Module, factors: Views) -> Views:
         factors, turned = orient(factors, self._layout.orientation)
-        module.is_turned = bool(turned)
+        module.turned = "".join(sorted(turned))
         return factors
 
     def _unstack(self, module: Module, factors: Views) -> None:

@@ -11,9 +11,9 @@ Views = dict[str, TensorRecord]  # "A" is [experts, rank, in] and "B" is [expert
 
 CHOICES = {
     "order": {
-        "peft": "PEFT's (B's column j is expert j % E)",
-        "blocks": "blocks (B's column j is expert j // r)",
-        "interleaved": "interleaved (index j is expert j % E in A and B)",
+        "peft": "PEFT's order (column j of B is expert j % E)",
+        "blocks": "block order (column j of B is expert j // r)",
+        "interleaved": "interleaved order (row j of A and column j of B are expert j % E)",
     },
     "orientation": {"standard": "standard", "transposed": "transposed"},
     "shared": {"none": "no factor is shared", "A": "A is shared by all experts", "B": "B is shared by all experts"},

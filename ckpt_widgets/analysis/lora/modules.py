@@ -33,7 +33,7 @@ class Module:
     adapter: str = ""
     is_embedding: bool = False
     shared: str = ""  # the role of the factor that all experts use
-    is_turned: bool = False  # its factors are stored transposed
+    turned: str = ""  # the roles of the factors that are stored transposed
     problem: str = ""  # why the pair gives no update, in a sentence
 
     @property

@@ -29,7 +29,7 @@ def plain_experts(checkpoint: Checkpoint) -> Iterator[Module]:
     helpers = {helper for weight in checkpoint.quantized.values() for helper in weight.helpers.values()}
     stated = stated_expert_count(checkpoint)
     for key, record in checkpoint.records.items():
-        if len(record.shape) < 2 or key in helpers:
+        if len(record.shape) < (2 if "expert" in key else 3) or key in helpers:
             continue
         shape, path = true_shape(checkpoint, key), weight_path(key)
         name, expert = split_expert(path)

@@ -7,6 +7,7 @@ import pandas as pd
 
 from ckpt_widgets.analysis.lora import names
 from ckpt_widgets.analysis.lora.adapter import Adapter
+from ckpt_widgets.analysis.lora.assumptions import layout_assumptions, may_hold_experts
 from ckpt_widgets.analysis.lora.flags import DEAD, NON_FINITE, OUTLIER, UNTRAINED
 from ckpt_widgets.analysis.lora.modules import DENSE, ERROR, FUSED, INFO, STACKED, WARNING, Module, Note
 from ckpt_widgets.analysis.lora.plain import is_unpackable
@@ -153,6 +154,8 @@ def _about_settings(adapter: Adapter) -> Iterator[Note]:
         return
     usable = [module for module in adapter.modules if not module.problem]
     yield from rank_notes(adapter, WARNING)
+    if "order" in (assumed := layout_assumptions(adapter)).choices:
+        yield Note(INFO, assumed.text)
     if unsplit := [module.name for module in usable if may_hold_experts(module)]:
         yield Note(WARNING, f"{listed(unsplit)} may hold fused experts, but nothing says how many. Pass experts=")
     if adapter.config.changes_formula:
@@ -160,8 +163,3 @@ def _about_settings(adapter: Adapter) -> Iterator[Note]:
     elif unknown := sum(module.scale is None for module in usable):
         which = "" if unknown == len(usable) else f" for {counted(unknown, 'pair')}"
         yield Note(INFO, f"No config or alpha{which}: scale unknown, so the norms of BA are unscaled")
-
-
-def may_hold_experts(module: Module) -> bool:
-    is_container = module.name.replace(".base_layer", "").endswith("experts") or module.parameter not in ("", "weight")
-    return module.kind == DENSE and is_container and module.stated_rank != module.rank
