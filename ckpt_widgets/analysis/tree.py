@@ -45,7 +45,7 @@ class Node:
         while self.steps[-1][0].endswith(tree.separator) and not parent.lists_keys:
             used, codes = _compact(codes)
             rests = [rests[code] for code in used]
-            if shared := commonprefix(rests).rpartition(tree.separator)[0]:
+            if shared := commonprefix(rests).rpartition(tree.separator)[0]:  # noqa: RUF071 - keys, not paths
                 self.steps += tuple((segment + tree.separator,) for segment in shared.split(tree.separator))
                 rests = [rest[len(shared) + 1 :] for rest in rests]
             below = Branches(tree, self.steps, self.rows, codes, rests)

@@ -30,7 +30,7 @@ export function Header() {
   const call = useCall();
   const backend = useFilter<string>("backend") ?? "";
   const { whole, groups, backends } = header;
-  const [, folder, file] = header.name.match(/^(.*[/\\])([^/\\]+[/\\]?)$/s) ?? ["", "", header.name];
+  const [, folder, file] = withoutHubCache(header.name).match(/^(.*[/\\])([^/\\]+[/\\]?)$/s) ?? ["", "", header.name];
   const pickBackend = (value: string) =>
     value
       ? value !== backend && call("header.pick", { column: "backend", value })
@@ -73,6 +73,11 @@ export function Header() {
       {searchable && <Filters />}
     </div>
   );
+}
+
+/** A path in the Hub's cache, as the name of its repository. */
+function withoutHubCache(path: string): string {
+  return path.replace(/^.*[/\\]models--([^/\\]+)[/\\]snapshots[/\\][0-9a-f]{40}/, (_, name) => name.replace("--", "/"));
 }
 
 function SearchBox() {

@@ -6,7 +6,10 @@ import table from "../kit/table.css";
 import theme from "../kit/theme.css";
 import { App } from "./app";
 import { loadPanel } from "./panels";
+import { readNumbersAsPixels } from "./pixels";
 import shell from "./shell.css";
+
+readNumbersAsPixels();
 
 /** Draws the views of a data source in a shadow root inside `parent`. The result removes them. */
 export async function mount(parent: HTMLElement, source: DataSource): Promise<() => void> {
