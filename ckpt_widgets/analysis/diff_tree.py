@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -36,9 +35,11 @@ class Node:
         return [self._child(groups[segment]) for segment in sorted(groups, key=natural_order)]
 
     def _child(self, rows: list[int]) -> "Node":
-        path = commonprefix([self.keys[row] for row in rows])
-        if len(rows) > 1:
-            path = path[: path.rfind(".") + 1]
+        path = min(self.keys[row] for row in rows)
+        if len(rows) > 1:  # what the least and the greatest key share, all share
+            last = max(self.keys[row] for row in rows)
+            shared = next((at for at, (a, b) in enumerate(zip(path, last, strict=False)) if a != b), len(path))
+            path = path[: path.rfind(".", 0, shared) + 1]
         name = path[len(self.path) : -1 if len(rows) > 1 else None]
         return Node(path, name, self.level + 1, rows, self.keys, len(rows) == 1)
 

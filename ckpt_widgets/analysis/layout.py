@@ -63,7 +63,7 @@ def summarize_layouts(frame: pd.DataFrame) -> str:
     elif len(views) == 1:
         text = f"{views.index[0]} is a {views['verdict'].iloc[0]}, so code that assumes C order can misread it."
     else:
-        text = f"{len(views):,} tensors are not contiguous ({listed(views.index)}), so code that assumes C order can misread them."
+        text = f"{listed(views.index)} are not contiguous, so code that assumes C order can misread them."
     if 0 < len(views) < len(frame):
         text += " The rest are contiguous."
     if len(dragging):

@@ -1,0 +1,81 @@
+"""The Layout tab: strides and verdicts, the check of C indexing, and shapes against stated sizes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ckpt_widgets.analysis.dimensions import check_dimensions
+from ckpt_widgets.analysis.layout import check_c_indexing, describe_layouts, summarize_layouts
+from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, answers, page
+from ckpt_widgets.widgets.base.panel import Request
+
+_CHECKED_AT_ONCE = 2000  # tensors; for more, the tab's badge waits until the tab is opened
+
+
+class LayoutPanel(Panel):
+    name, title = "layout", "Layout"
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope)
+        self.checkpoint_changed()
+
+    def checkpoint_changed(self) -> None:
+        self._described: tuple[pd.DataFrame, pd.DataFrame] | None = None
+        self._badge: tuple[str, str] | None = None
+        if len(self.scope.checkpoint) <= _CHECKED_AT_ONCE:
+            self._frames()
+
+    def tab_badge(self) -> tuple[str, str] | None:
+        return self._badge
+
+    def saved_requests(self) -> Iterable[Request]:
+        return [("summary", {}), ("rows", FIRST_PAGE), ("dimensions", FIRST_PAGE)]
+
+    @answers
+    def summary(self) -> dict[str, Any]:
+        layouts, dimensions = self._frames()
+        return {
+            "sentence": summarize_layouts(layouts),
+            "views": int(_is_odd(layouts).sum()),
+            "layouts": list(self.scope.frame("layout")["layout"].value_counts().items()),
+            "checks": len(dimensions),
+            "mismatches": int((~dimensions["ok"]).sum()),
+        }
+
+    @answers
+    def rows(self, start: int, stop: int) -> dict[str, Any]:
+        """The selected tensors, the odd ones first."""
+        layouts = self._frames()[0][self.scope.mask()]
+        return page(layouts.iloc[np.argsort(~_is_odd(layouts), kind="stable")], start, stop)
+
+    @answers
+    def dimensions(self, start: int, stop: int) -> dict[str, Any]:
+        return page(self._frames()[1], start, stop)
+
+    @answers
+    def tensor(self, key: str) -> dict[str, Any]:
+        is_safe, words = check_c_indexing(self.scope.checkpoint.records[key])
+        return self._frames()[0].loc[key].to_dict() | {"key": key, "c_safe": is_safe, "c_check": words}
+
+    def _frames(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The layouts and the checks of dimensions. Both come from the index alone."""
+        if self._described is None:
+            self._described = describe_layouts(self.scope.checkpoint), check_dimensions(self.scope.checkpoint)
+            self._set_badges(*self._described)
+        return self._described
+
+    def _set_badges(self, layouts: pd.DataFrame, dimensions: pd.DataFrame) -> None:
+        views, mismatches = int(_is_odd(layouts).sum()), int((~dimensions["ok"]).sum())
+        self._badge = (f"{mismatches:,}", "warning") if mismatches else (f"{views:,}", "info") if views else None
+        badges = [
+            Badge(layout, "info", list(keys))
+            for layout, keys in layouts.groupby("layout").groups.items()
+            if layout != "contiguous"
+        ]
+        self.scope.set_badges("layout", badges)
+
+
+def _is_odd(layouts: pd.DataFrame) -> np.ndarray:
+    return ((layouts["layout"] != "contiguous") | (layouts["note"] != "")).to_numpy()
