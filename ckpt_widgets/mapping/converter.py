@@ -1,0 +1,218 @@
+"""`Converter`: a source, a target and the rules between them."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
+from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
+from ckpt_widgets.core.wording import counted
+from ckpt_widgets.mapping.conversion import Conversion, convert
+from ckpt_widgets.mapping.hooks import Hooks
+from ckpt_widgets.mapping.plan import Plan
+from ckpt_widgets.mapping.planner import Planner
+from ckpt_widgets.mapping.syntax import read_rules
+
+if TYPE_CHECKING:
+    import torch
+
+    from ckpt_widgets.mapping.export import ExportReport
+    from ckpt_widgets.mapping.merge import Merge
+
+_NOTABLE_ROUNDING_LOSS = 0.1
+
+
+class Converter:
+    """Maps a checkpoint onto a target by rules. The plan comes from shapes; values are read on the way out.
+
+    `source` and `target` are anything that `Checkpoint` opens. Without a target, the rules just rename, reshape or
+    cast. `rules` is text or a `pathlib.Path`. Two hooks, given as keywords or as methods of a subclass, run after the
+    rules: `source2target_rule(key)` returns the new key, and `transfer_weight(key, weight)` the new tensor; either may
+    return `DROP`. `functions` names what `call` rules may call. `adapter` is a LoRA adapter to merge into the source.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        target: Any = None,
+        rules: str | os.PathLike[str] = "",
+        *,
+        source2target_rule: Callable[[str], Any] | None = None,
+        transfer_weight: Callable[[str, "torch.Tensor"], Any] | None = None,
+        functions: Mapping[str, Callable[["torch.Tensor"], Any]] | None = None,
+        adapter: Any = None,
+        adapter_scale: float | None = None,
+        adapter_rules: str | os.PathLike[str] = "",
+        adapter_layout: Mapping[str, Any] | None = None,
+    ) -> None:
+        text = read_rules(rules)
+        hooks = Hooks(
+            source2target_rule or self._override("source2target_rule"),
+            transfer_weight or self._override("transfer_weight"),
+            dict(functions or {}),
+        )
+        named = {"source2target_rule": hooks.rename, "transfer_weight": hooks.transfer, **hooks.functions}
+        if wrong := [name for name, hook in named.items() if hook is not None and not callable(hook)]:
+            raise CheckpointError(f"{wrong[0]} must be a function, not {type(named[wrong[0]]).__name__}.")
+        self._merge: Merge | None = None
+        if adapter is not None:
+            self._merge = import_module("ckpt_widgets.mapping.merge").merge_adapter(
+                as_checkpoint(source), adapter, scale=adapter_scale, rules=adapter_rules, layout=adapter_layout
+            )
+        self._planner = Planner(self._merge.checkpoint if self._merge else source, target, hooks)
+        self._planner.source_object = source
+        self._plan: Plan | None = None
+        self._warned_of: Plan | None = None
+        self.rules = text
+
+    def source2target_rule(self, key: str) -> Any:
+        """Override to rename what the rules leave. It is called for every key."""
+        return key
+
+    def transfer_weight(self, key: str, weight: "torch.Tensor") -> Any:
+        """Override to change tensors after the ops. To plan, it is first called on a meta tensor."""
+        return weight
+
+    @property
+    def source(self) -> Checkpoint:
+        return self._planner.source
+
+    @property
+    def target(self) -> Checkpoint | None:
+        return self._planner.target
+
+    @property
+    def rules(self) -> str:
+        """The rule text. Set it to text or a path; if that has a bad line, the old rules stay."""
+        return self._rules
+
+    @rules.setter
+    def rules(self, rules: str | os.PathLike[str]) -> None:
+        text = read_rules(rules)
+        self._planner.parse(text)
+        self._rules = text
+
+    @property
+    def plan(self) -> pd.DataFrame:
+        """A row for each resulting or target key: key, sources, shape, target_shape, status, hint, rules, and more."""
+        plan = plan_of(self)
+        if plan is not self._warned_of:
+            self._warned_of = plan
+            for message in self.warnings:
+                warnings.warn(message, CheckpointWarning, stacklevel=2)
+        return plan.frame.copy()
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the plan lets through but may be wrong, such as a rule that matches nothing."""
+        return [notice.message for notice in plan_of(self).notices if notice.level == "warning"]
+
+    def suggest(self, *, example_inputs: Any = None) -> str:
+        """The rules so far, and rules for the keys that they leave. A guess ends in `# check`."""
+        from ckpt_widgets.mapping.suggest import suggested_rules
+
+        return suggested_rules(self, example_inputs=example_inputs)
+
+    def inverse(self) -> str:
+        """Rules that take the result back to the source, bit for bit. An error names a rule that has no way back."""
+        from ckpt_widgets.mapping.inverse import inverse_rules
+
+        return inverse_rules(plan_of(self))
+
+    def state_dict(
+        self, missing: str | None = None, unexpected: str | None = None, dtype: Any = None
+    ) -> dict[str, "torch.Tensor"]:
+        """The converted tensors. A plan with problems is refused, but for those that the arguments allow.
+
+        `missing` is "skip" or "target", `unexpected` is "drop" or "keep", and `dtype` is "target" or a floating dtype.
+        """
+        conversion = self._convert(missing, unexpected, dtype)
+        report = self._merge.report(self._merged_dtype(conversion)) if self._merge else None
+        if report and report.rounding_loss > _NOTABLE_ROUNDING_LOSS:
+            warnings.warn(" ".join(report.notes), CheckpointWarning, stacklevel=2)
+        return conversion.state_dict()
+
+    def checkpoint(self, *, missing: str | None = None, unexpected: str | None = None, dtype: Any = None) -> Checkpoint:
+        """What `state_dict` gives, as a `Checkpoint` that converts each tensor when it is read."""
+        return self._convert(missing, unexpected, dtype).checkpoint()
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        overwrite: bool = False,
+        max_shard_size: int | str | None = None,
+        executor: Executor | None = None,
+        *,
+        missing: str | None = None,
+        unexpected: str | None = None,
+        dtype: Any = None,
+        **options: Any,
+    ) -> "ExportReport":
+        """Stream what `state_dict` gives to a file or a folder. `options` are format, ties, metadata and progress."""
+        from ckpt_widgets.mapping.export import export_tensors
+
+        conversion = self._convert(missing, unexpected, dtype)
+        notes = self._merge.report(self._merged_dtype(conversion)).notes if self._merge else []
+        transformed = {*conversion.transformed, *conversion.cast}.difference(conversion.filled, conversion.tied)
+        if conversion.aliases:
+            options["metadata"] = conversion.aliases | dict(options.get("metadata") or {})
+        return export_tensors(
+            conversion.records,
+            path,
+            source=self.source,
+            target=self.target,
+            renamed=sum(key not in transformed for key in conversion.renamed),
+            transformed=len(transformed),
+            dropped=len(conversion.dropped),
+            filled=len(conversion.filled),
+            notes=[*notes, *conversion.warnings],
+            overwrite=overwrite,
+            max_shard_size=max_shard_size,
+            executor=executor,
+            **options,
+        )
+
+    def verify(self, source_model: Any, target_model: Any, example_inputs: Any, **options: Any) -> Any:
+        """Run both models, the target with the converted weights, and report the first layer that diverges."""
+        verify = import_module("ckpt_widgets.mapping.verify").verify
+        return verify(self, source_model, target_model, example_inputs, **options)
+
+    def __repr__(self) -> str:
+        onto = "" if self.target is None else f" onto {self.target.name}"
+        return f"<Converter {self.source.name}{onto}: {counted(len(self._planner.parse(self._rules)), 'rule')}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A subclass's hook travels to a worker with its object, which must not drag both checkpoints along."""
+        return {name: value for name, value in vars(self).items() if name not in _NOT_FOR_WORKERS}
+
+    def _override(self, name: str) -> Any:
+        return None if getattr(type(self), name) is getattr(Converter, name) else getattr(self, name)
+
+    def _convert(self, missing: str | None, unexpected: str | None, dtype: Any) -> Conversion:
+        unrounded = self._merge.wide.records if self._merge else None
+        return convert(plan_of(self), missing=missing, unexpected=unexpected, dtype=dtype, unrounded=unrounded)
+
+    def _merged_dtype(self, conversion: Conversion) -> str | None:
+        if conversion.dtype != "target":
+            return conversion.dtype
+        return conversion.records[conversion.cast[0]].dtype if conversion.cast else None
+
+
+_NOT_FOR_WORKERS = ("_planner", "_plan", "_warned_of", "_merge")
+
+
+def planner_of(converter: Converter) -> Planner:
+    return converter._planner
+
+
+def plan_of(converter: Converter, *, wait: bool = True) -> Plan:
+    """The plan of the converter's rules. With `wait=False`, rows whose hook needs values are left pending."""
+    plan, text = converter._plan, converter.rules
+    if plan is None or plan.text != text or plan.pending:
+        plan = converter._plan = converter._planner.plan(text, wait=wait)
+    return plan

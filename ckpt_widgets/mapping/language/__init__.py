@@ -1,0 +1,1 @@
+"""The parts of a rule line: fields, patterns, templates and expressions."""
