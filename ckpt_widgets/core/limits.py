@@ -12,7 +12,7 @@ MAX_AXES = 32
 MAX_ENTRIES = 4_000_000  # tensors, containers and plain values
 MAX_REPEATED_ENTRIES = 500_000  # those listed again because the file refers twice to a container of tensors
 MAX_TEXT = 400_000_000  # the characters of all keys and texts, repeats included
-MAX_PICKLE_STEPS = 20_000_000  # a torch tensor takes about 30
+MAX_PICKLE_STEPS = 20_000_000  # a torch tensor takes about 40
 MAX_HDF5_LINKS = 200_000
 
 # A compressed member, a broadcast or a sparse tensor may always expand this far, and beyond it only by the ratio.

@@ -60,7 +60,7 @@ def index_archive(file: Probe) -> Contents:
 def _index(blob: Blob) -> Contents:
     with _opened(blob) as (h5py, root):
         walk = _Walk(h5py, blob)
-        tree = walk.group(root, ())
+        tree = walk.group(root, (), [])
         meta = {str(name): _plain(value) for name, value in root.attrs.items()}
     is_keras = walk.has_variables or "keras_version" in meta or "layer_names" in meta
     contents = _keras_contents(tree, blob.name) if is_keras else contents_of(tree, blob.name)
@@ -100,13 +100,20 @@ class _Walk:
         self.skipped: list[str] = []
         self.has_variables = False
 
-    def group(self, group: Any, ancestors: tuple[Any, ...]) -> dict[str, Any]:
+    def group(self, group: Any, ancestors: tuple[Any, ...], paths: list[str]) -> dict[str, Any]:
+        """HDF5 sorts names. `paths` are those below the group in the model's own order, where the file states it."""
         ancestors = (*ancestors, group.id)
         limits.check_limit(self._blob.name, "nesting", len(ancestors), limits.MAX_NESTING)
         self._entries += len(group)
         limits.check_limit(self._blob.name, "HDF5 links", self._entries, limits.MAX_HDF5_LINKS)
         members: dict[str, Any] = {}
-        for name in sorted(group, key=lambda name: natural_order(str(name))):
+        below: dict[str, list[str]] = {}
+        stated = _plain(group.attrs.get("layer_names", group.attrs.get("weight_names", paths)))
+        for path in stated if isinstance(stated, list) else ():
+            name, _, rest = str(path).partition("/")
+            below.setdefault(name, []).append(rest)
+        present = dict.fromkeys(sorted(group, key=lambda name: natural_order(str(name))))
+        for name in dict.fromkeys(name for name in below if name in present) | present:
             link = group.get(name, getlink=True)
             if isinstance(link, self._h5py.ExternalLink):
                 raise self._leads_outside(name)
@@ -115,7 +122,7 @@ class _Walk:
             member = group[name]
             if isinstance(member, self._h5py.Group) and member.id not in ancestors:
                 self.has_variables |= name == "vars"
-                members[name] = self.group(member, ancestors)
+                members[name] = self.group(member, ancestors, below.get(name, []))
             elif isinstance(member, self._h5py.Dataset):
                 if member.id not in self._datasets:
                     self._datasets[member.id] = self._record(member)

@@ -14,12 +14,13 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats import torch_writer
 from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.formats.opcodes import push_global, push_plain
 from ckpt_widgets.formats.paddle import NAME_TABLE
-from ckpt_widgets.formats.pickles.opcodes import push_global, push_plain
+from ckpt_widgets.formats.pickles.arrays import NUMPY_CODES
 from ckpt_widgets.formats.writing import Payload, Sink, Writer
 
 # Not uint16, which Paddle would read as bfloat16.
-_DTYPES = frozenset(["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"])
+_DTYPES = frozenset(NUMPY_CODES.values()) - {"uint16", "uint32", "uint64"} | {"bfloat16"}
 _MASTER_WEIGHTS = "master_weights"
 _LENGTH = struct.Struct("<Q")
 

@@ -8,6 +8,7 @@ from ckpt_widgets.formats import (
     flax,
     gguf,
     hdf5,
+    keras_shards,
     mixed,
     npy,
     onnx,
@@ -47,6 +48,7 @@ FILE_FORMATS: list[Format[Probe]] = [
     Format("paddle", paddle.sniff, paddle.index),
     Format("pickle", plain_pickle.sniff, plain_pickle.index),
     Format("keras", hdf5.sniff_archive, hdf5.index_archive),
+    Format("keras", keras_shards.sniff, keras_shards.index),
     Format("npz", npy.sniff_archive, npy.index_archive),
     Format("npy", npy.sniff, npy.index),
     Format("hdf5", hdf5.sniff, hdf5.index),
@@ -59,4 +61,5 @@ FILE_FORMATS: list[Format[Probe]] = [
 FOLDER_FORMATS: list[Format[Location]] = [
     Format("torch", torch_zip.sniff_folder, torch_zip.index_folder),
     Format(torch_distributed.NAME, torch_distributed.sniff_folder, torch_distributed.index_folder),
+    Format("keras", keras_shards.sniff_folder, keras_shards.index_folder),
 ]

@@ -25,13 +25,13 @@ NAME = "torch distributed"
 _INDEX_NAME = re.compile(r"(__\d+)?\.metadata")  # each rank writes its own where the ranks do not coordinate
 _DATA_SUFFIX = ".distcp"
 _MOST_OBJECTS, _MOST_REMOTE_OBJECTS = 2000, 20  # each costs several reads
+_METADATA_CLASSES = (
+    *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+    *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
+)
 _USUAL_GLOBALS = [
     "torch.distributed.checkpoint.filesystem._StorageInfo",
-    *(
-        f"torch.distributed.checkpoint.metadata.{name}"
-        for name in ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING")
-        + tuple(f"{kind}StorageMetadata" for kind in ("Tensor", "Chunk", "Bytes"))
-    ),
+    *(f"torch.distributed.checkpoint.metadata.{name}" for name in _METADATA_CLASSES),
 ]
 
 
@@ -146,7 +146,7 @@ class _Saved:
         properties = described["properties"]
         is_packed = isinstance(properties, Inert) and isinstance(properties.state, tuple)
         dtype = properties.state[0] if is_packed else _attributes(properties)["dtype"]
-        if not isinstance(dtype, Global) or dtype.name not in dtypes.NUMPY:
+        if not isinstance(dtype, Global) or dtype.name not in dtypes.ITEMSIZE:
             raise ValueError(f"{key} has a dtype that cannot be read")
         chunks = []
         for offsets, sizes in self._sizes[key].items():

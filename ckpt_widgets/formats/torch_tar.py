@@ -1,4 +1,4 @@
-"""What `torch.save` wrote until early 2017, and torchvision's first weights still are: a tar of three pickle streams."""
+"""What `torch.save` wrote at first, as in torchvision's oldest weights: a tar of three pickle streams."""
 
 import struct
 import tarfile

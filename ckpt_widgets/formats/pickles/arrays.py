@@ -15,9 +15,7 @@ from ckpt_widgets.formats.location import damaged
 from ckpt_widgets.formats.pickles.machine import Builder, OldString
 from ckpt_widgets.formats.windows import KeptBytes, Latin1Text, Window
 
-NUMPY_CODES = {
-    dtype.str[1:]: name for name, dtype in dtypes.NUMPY.items() if dtype.kind in "biufc" and dtype.isbuiltin == 1
-}
+NUMPY_CODES = {dtype.str[1:]: name for name, dtype in dtypes.NATIVE.items()}
 
 
 class PickledArrays:
@@ -86,7 +84,7 @@ def _dtype(node: Any) -> tuple[str | None, bool]:
     code = node.args[0]
     is_big_endian = isinstance(node.state, tuple) and len(node.state) > 1 and node.state[1] == ">"
     if isinstance(code, Global):  # ml_dtypes pickles its scalar type
-        return code.name if code.name in dtypes.NUMPY else None, is_big_endian
+        return code.name if code.name in dtypes.ITEMSIZE else None, is_big_endian
     return NUMPY_CODES.get(code) if isinstance(code, str) else None, is_big_endian
 
 

@@ -27,7 +27,7 @@ _U32, _I32 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
 _CODECS_ENCODE = Global("_codecs", "encode")
 _HASHABLE = (str, int, float, bytes, type(None), Global, Inert, complex)
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
-_PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "commands": "subprocess"}
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RecursionError, struct.error)
 _SIZED = (str, bytes, list, tuple, dict, set, frozenset)
 
@@ -63,7 +63,7 @@ class PickleMachine:
         if self.steps > limits.MAX_PICKLE_STEPS:
             limits.check_limit(self.blob.name, "pickle steps", self.steps, limits.MAX_PICKLE_STEPS)
 
-    def _run(self) -> Any:
+    def _run(self) -> Any:  # noqa: RET503 - the loop ends only by returning
         stack: list[Any] = []
         marks: list[list[Any]] = []
         memo: dict[int, Any] = {}
@@ -74,7 +74,7 @@ class PickleMachine:
             if at > refill_at:
                 self.spend(step - charged)
                 limits.check_limit(self.blob.name, "nesting", len(marks) // 3, limits.MAX_NESTING)
-                limits.check_limit(self.blob.name, "entries", len(stack), limits.MAX_ENTRIES)
+                limits.check_limit(self.blob.name, "entries", max(len(stack), len(memo)), limits.MAX_ENTRIES)
                 source.at, charged = at, step
                 refill_at = source.refill()
                 data, at = source.data, source.at
@@ -107,6 +107,7 @@ class PickleMachine:
             elif op == 148:  # MEMOIZE
                 memo[len(memo)] = stack[-1]
             elif op == 133:  # TUPLE1
+                self.steps += _SLOW_STEP  # the one opcode that can allocate again and again with no other between
                 stack[-1] = (stack[-1],)
             elif op == 134:  # TUPLE2
                 last = stack.pop()
@@ -274,7 +275,7 @@ class PickleMachine:
 
 
 def hashable(key: Any) -> Any:
-    """`key` if it is cheap to hash, else a stand-in. A deep tuple can overflow the C stack, and vast numbers collide."""
+    """`key` if it is cheap to hash, else a stand-in: deep tuples overflow the C stack, and vast numbers collide."""
     if type(key) is str:
         return key
     parts = key if isinstance(key, tuple) and len(key) <= limits.MAX_AXES else (key,)

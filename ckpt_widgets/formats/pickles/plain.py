@@ -1,9 +1,10 @@
 """Stand-ins for the standard library's calls, and which globals a checkpoint usually names."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
-from ckpt_widgets.core.dtypes import NUMPY
+from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.inert import Inert
 from ckpt_widgets.formats.pickles.machine import Builder, hashable
@@ -13,7 +14,7 @@ _USUAL_NAMES = {
     *(f"builtins.{name}" for name in ("dict", "list", "tuple", "int", "long", "float", "str", "bool", "object")),
     *("argparse.Namespace", "numpy.ndarray", "numpy.dtype", "torch.Tensor", "torch.nn.parameter.Parameter"),
     *(f"numpy.{core}.multiarray._reconstruct" for core in ("core", "_core")),
-    *(f"ml_dtypes.{name}" for name in NUMPY),
+    *(f"ml_dtypes.{name}" for name in ITEMSIZE),
     *(f"numpy.{core}.numeric._frombuffer" for core in ("core", "_core")),
 }
 
@@ -59,7 +60,9 @@ def describe_unusual(file: str, named: Iterable[str], usual: Iterable[str]) -> l
     unusual = [name for name in named if name not in known and (":" in name or not name.startswith(_USUAL_MODULES))]
     if not unusual:
         return []
+    # The functions of os pickle under the name of the module that implements them.
+    shown = [re.sub(r"^(posix|nt)\.(.*)", r"os.\2 (as \1.\2)", name) for name in unusual]
     return [
-        f"{file} names code beyond the usual: {listed(unusual, 100)}. None of it was imported or run here, "
+        f"{file} names code beyond the usual: {listed(shown, 100)}. None of it was imported or run here, "
         "but pickle.load and torch.load(weights_only=False) would do so."
     ]

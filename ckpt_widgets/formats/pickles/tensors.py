@@ -36,7 +36,7 @@ STORAGE_DTYPES = {
 _SPARSE_LAYOUTS = {f"sparse_{name}" for name in ("coo", "csr", "csc", "bsr", "bsc")}
 USUAL_GLOBALS = {
     *(f"{module}.{name}Storage" for name in STORAGE_DTYPES for module in ("torch", "torch.cuda", "torch.storage")),
-    *(f"torch.{name}" for name in (*dtypes.NUMPY, "qint8", "quint8", "qint32", "strided")),
+    *(f"torch.{name}" for name in (*dtypes.ITEMSIZE, "qint8", "quint8", "qint32", "strided")),
     *(f"torch.per_{scope}_{scheme}" for scope in ("tensor", "channel") for scheme in ("affine", "symmetric")),
 }
 
@@ -60,7 +60,7 @@ def storage_dtype(kind: Global) -> str:
 
 
 def _named_dtype(named: Global) -> str:
-    if named.name not in dtypes.NUMPY:
+    if named.name not in dtypes.ITEMSIZE:
         raise ValueError(f"{named.name} is a dtype that cannot be read")
     return named.name
 
