@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 
 from ckpt_widgets.core import statistics, strides
 from ckpt_widgets.core.batches import Batch, Piece, group_small, map_pieces
-from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY, as_bytes, as_numbers
+from ckpt_widgets.core.dtypes import ITEMSIZE, as_bytes, as_numbers, name_of
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.scan import fastest_row_stats
 from ckpt_widgets.core.statistics import CHUNK, row_dot, safe_units
@@ -132,8 +131,13 @@ def _lost_in_float64(integers: np.ndarray, rounded: np.ndarray) -> np.ndarray:
 @cache
 def _rounding(dtype: np.dtype) -> tuple[float, float]:
     """The step between neighbouring values: relative to their size, and the least that it gets."""
-    real = {NUMPY["complex32"]: np.float16, NUMPY["float4_e2m1fn_x2"]: ml_dtypes.float4_e2m1fn}.get(dtype, dtype)
-    limits = ml_dtypes.finfo(np.float64 if dtype.kind in "biu" else real)
+    if dtype.kind in "biu" or np.issubdtype(dtype, np.inexact):
+        limits = np.finfo(np.float64 if dtype.kind in "biu" else dtype)
+    else:
+        import ml_dtypes
+
+        packed = {"complex32": np.float16, "float4_e2m1fn_x2": ml_dtypes.float4_e2m1fn}
+        limits = ml_dtypes.finfo(packed.get(str(name_of(dtype)), dtype))
     return float(limits.eps), float(limits.smallest_subnormal)
 
 

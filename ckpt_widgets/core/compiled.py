@@ -14,7 +14,6 @@ from string import Template
 import llvmlite.binding as llvm
 import numpy as np
 
-from ckpt_widgets.core.dtypes import NUMPY
 from ckpt_widgets.core.statistics import FINITE, INF, MAX, MEAN, MIN, NAN, NO_VALUES, NORM, STD, ZERO, pattern_values
 from ckpt_widgets.core.statistics import row_stats as plain_row_stats
 
@@ -69,7 +68,7 @@ def _compile(dtype: np.dtype) -> tuple[Callable[..., None], np.ndarray, object]:
     stored, table = f"i{dtype.itemsize * 8}", np.empty(0, np.float32)
     if dtype == np.float32:
         decode = "%value = bitcast <8 x i32> %bits to <8 x float>"
-    elif dtype == NUMPY["bfloat16"]:
+    elif dtype.name == "bfloat16":
         decode = """%wide = zext <8 x i16> %bits to <8 x i32>
             %shifted = shl <8 x i32> %wide, splat (i32 16)
             %value = bitcast <8 x i32> %shifted to <8 x float>"""

@@ -28,8 +28,8 @@ def stats_frame(
     return pd.DataFrame(columns, pd.Index(list(records), dtype=object, name="key"))
 
 
-def record_stats(record: TensorRecord) -> Stats:
-    return Stats.from_row(_scan([record], None, None)[0])
+def record_stats(record: TensorRecord, progress: Progress | None = None) -> Stats:
+    return Stats.from_row(_scan([record], None, progress)[0])
 
 
 def _scan(records: Sequence[TensorRecord], executor: Executor | None, progress: Progress | None) -> np.ndarray:

@@ -16,7 +16,7 @@ from ckpt_widgets.formats.contents import MAIN_GROUP, Contents
 from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, answers, page
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.static import table_html
-from ckpt_widgets.widgets.reading import bytes_to_read, is_quick, reads_unasked
+from ckpt_widgets.widgets.reading import bytes_to_read, finish_job, is_quick, reads_unasked
 
 if TYPE_CHECKING:
     from ckpt_widgets.mapping.converter import Converter
@@ -46,6 +46,9 @@ class DiffPanel(Panel):
         self._badge: tuple[str, str] | None = None
         if is_quick(self.scope.checkpoint) and is_quick(self._other()):
             self.run()
+
+    def finish(self) -> None:
+        finish_job(self, "diff", self.run)
 
     def tab_badge(self) -> tuple[str, str] | None:
         return self._badge

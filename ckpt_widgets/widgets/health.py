@@ -10,7 +10,7 @@ from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, answers, page
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.static import table_html
-from ckpt_widgets.widgets.reading import bytes_to_read, is_quick, reads_unasked
+from ckpt_widgets.widgets.reading import bytes_to_read, finish_job, is_quick, reads_unasked
 
 _LABELS = {"nan": "NaN", "inf": "Inf", "zero": "all zero", "float16": "float16 overflow", "unread": "no values"}
 
@@ -32,6 +32,9 @@ class HealthPanel(Panel):
         self._badge: tuple[str, str] | None = None
         if is_quick(self.scope.checkpoint):
             self.scan()
+
+    def finish(self) -> None:
+        finish_job(self, "scan", self.scan)
 
     def tab_badge(self) -> tuple[str, str] | None:
         return self._badge

@@ -1,9 +1,19 @@
-"""When a view may read every value without being asked to."""
+"""When a view may read every value without being asked to, and how to wait for it."""
+
+from collections.abc import Callable
 
 from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.widgets.base import Panel
 
 _QUICK_TENSORS, _QUICK_BYTES = 5000, 256 * 2**20
 _UNASKED_BYTES = 20 * 10**9
+
+
+def finish_job(panel: Panel, name: str, start: Callable[[], None]) -> None:
+    """Wait for a job, starting it unless it is running or done. The job needs the scope's lock, so do not hold it."""
+    if name not in panel.jobs or panel.jobs[name].is_cancelled or panel.jobs[name].error:
+        start()
+    panel.jobs[name].join()
 
 
 def bytes_to_read(checkpoint: Checkpoint) -> int:

@@ -1,0 +1,156 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from safetensors.torch import save_file
+
+import ckpt_widgets as cw
+from ckpt_widgets.analysis.diff import summarize_diff
+from ckpt_widgets.analysis.diff_tree import DiffTree
+from ckpt_widgets.core import batches
+from ckpt_widgets.core.dtypes import NUMPY
+
+
+def randn(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def compare(a, b):
+    return cw.diff({"w": a}, {"w": b}).loc["w"]
+
+
+def test_every_status_across_formats(tmp_path):
+    w = randn(4, 6)
+    torch.save({"state_dict": {"same": w, "changed": w, "reshaped": w, "removed": w}}, tmp_path / "a.pt")
+    after = {"added": w, "changed": w + randn(4, 6, seed=1), "reshaped": w.reshape(3, 8), "same": w.double()}
+    save_file({key: value.clone() for key, value in after.items()}, tmp_path / "b.safetensors")
+    frame = cw.diff(tmp_path / "a.pt", tmp_path / "b.safetensors")
+    assert list(frame.index) == list(frame["status"]) == ["same", "changed", "reshaped", "removed", "added"]
+    assert frame.loc["same", ["max_abs", "rel_l2", "cosine"]].tolist() == [0, 0, 1]
+    assert frame.loc["reshaped":, ["max_abs", "rel_l2", "cosine"]].isna().all(axis=None)
+    assert summarize_diff(frame) == "5 tensors: 1 changed, 1 reshaped, 1 added, 1 removed, 1 same."
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_figures_agree_with_float64_across_blocks_and_tasks(tmp_path, monkeypatch, is_view):
+    monkeypatch.setattr(batches, "TASK_BYTES", 5 * 2**20)
+    a = randn(1100, 1301)
+    b = a.clone()
+    b[700:] += 0.1 * randn(400, 1301, seed=1)
+    torch.save({"w": a}, tmp_path / "a.pt")
+    torch.save({"w": b.T.contiguous().T if is_view else b}, tmp_path / "b.pt")
+    row = cw.diff(tmp_path / "a.pt", tmp_path / "b.pt").loc["w"]
+    a, b = a.double().flatten(), b.double().flatten()
+    expected = [(b - a).abs().max(), (b - a).norm() / a.norm(), a @ b / a.norm() / b.norm(), (a != b).sum()]
+    assert row[["max_abs", "rel_l2", "cosine", "differing"]].tolist() == pytest.approx([*map(float, expected)], 1e-11)
+    assert row["relation"] == ""
+
+
+@given(arrays(np.float32, (2, 5), elements=st.sampled_from([0.0, -0.0, 1.0, 2.0**-149, np.nan, np.inf, -np.inf])))
+def test_same_means_equal_values(pair):
+    a, b = pair
+    assert (compare(a, b)["status"] == "same") == np.array_equal(a, b, equal_nan=True)
+    assert compare(a, a.astype(np.float64))["status"] == "same"
+
+
+@pytest.mark.parametrize("dtype", NUMPY)
+def test_one_flipped_bit_shows_in_every_dtype(dtype):
+    raw = np.zeros(8 * NUMPY[dtype].itemsize, np.uint8)
+    flipped = raw.copy()
+    flipped[0] = 1
+    row = compare(raw.view(NUMPY[dtype]), flipped.view(NUMPY[dtype]))
+    assert (row["status"], row["differing"], row["max_abs"] > 0) == ("changed", 1, True)
+
+
+def test_integers_beyond_float64_are_compared_exactly():
+    row = compare(np.array([2**62, -(2**62)]), np.array([2**62 + 1, -(2**62)]))
+    assert (row["status"], row["max_abs"]) == ("changed", 1)
+    assert compare(np.array([2**62 + 1]), np.array([2.0**62]))["status"] == "changed"
+    assert compare(np.array([2**63], np.uint64), np.array([2.0**63]))["status"] == "same"
+
+
+def test_extreme_and_complex_values():
+    assert compare(np.array([3e200, 0]), np.array([3e200, 4e200]))["rel_l2"] == pytest.approx(4 / 3)
+    assert compare(np.array([1j, 0]), np.array([1j, 3 + 4j]))["max_abs"] == 5
+    assert compare(np.array([1j, 2]), np.array([-1j, 2]))["status"] == "changed"
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("change", "relation", "amount"),
+    [
+        (lambda w: w + 1, "offset", 1),
+        (lambda w: w - 0.25, "offset", -0.25),
+        (lambda w: w * 0.3, "factor", 0.3),
+        (lambda w: -w, "factor", -1),
+        (lambda w: w * 0, "factor", 0),
+        (lambda w: w.T, "transposed", np.nan),
+        (lambda w: w * 2 + 1, "", np.nan),
+        (lambda w: w.flip(0), "", np.nan),
+        (lambda w: torch.where(w == w[-1, -1], 5, w * 2), "", np.nan),
+    ],
+)
+def test_simple_causes_are_named(dtype, change, relation, amount):
+    w = randn(300, 300).to(dtype)
+    w[0, :3] = 0
+    row = compare(w, change(w))
+    assert (row["status"], row["relation"]) == ("changed", relation)
+    assert row["amount"] == pytest.approx(amount, nan_ok=True, rel=0, abs=0)
+
+
+def test_casts_transposes_and_small_steps():
+    w = randn(40, 30) * 0.01
+    for dtype in (torch.bfloat16, torch.float16, torch.float8_e4m3fn):
+        assert compare(w, w.to(dtype))["relation"] == compare(w.to(dtype), w)["relation"] == "rounding"
+    assert compare(w, (w * 3).bfloat16())[["relation", "amount"]].tolist() == ["factor", 3]
+    assert compare(w, w.T.half())[["status", "relation"]].tolist() == ["reshaped", "transposed"]
+    assert compare(w, w.reshape(30, 40))["relation"] == ""
+    assert compare(w, w.nextafter(w + 1))["relation"] == ""
+    assert compare(torch.ones(9), torch.zeros(9))[["relation", "amount"]].tolist() == ["offset", -1]
+    assert compare(torch.tensor(5), torch.tensor(9))["relation"] == ""
+
+
+def test_a_new_nan_is_the_largest_change():
+    a = randn(5)
+    row = compare(a, a.index_fill(0, torch.tensor(2), torch.nan))
+    assert row[["status", "relation", "max_abs", "rel_l2"]].tolist() == ["changed", "non-finite", np.inf, np.inf]
+
+
+def test_a_quantized_weight_is_compared_in_real_numbers():
+    w = randn(16, 16) * 0.01
+    scale = w.abs().max() / 448
+    frame = cw.diff({"fc.weight": w}, {"fc.weight": (w / scale).to(torch.float8_e4m3fn), "fc.weight_scale": scale})
+    assert frame.loc["fc.weight", "rel_l2"] < 0.05
+    assert frame.loc["fc.weight", "dtype_b"] == "float8_e4m3fn, dequantized"
+
+
+def test_empty_sides_and_absent_values():
+    assert compare(torch.ones(0, 3), torch.ones(0, 3).half())["status"] == "same"
+    assert "No key is on both sides" in summarize_diff(cw.diff({"a": torch.ones(1)}, {"b": torch.ones(1)}))
+    with pytest.raises(cw.CheckpointError, match="no values to compare"):
+        cw.diff(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, device="meta"))
+
+
+def test_through_rules():
+    w = randn(4, 4)
+    converter = cw.Converter({"old.fc.weight": w}, rules="^old -> new\nweight | transpose")
+    assert cw.diff(converter.checkpoint(), {"new.fc.weight": w.T.contiguous()})["status"].tolist() == ["same"]
+    assert cw.diff(converter.checkpoint(), {"new.fc.weight": w})["relation"].tolist() == ["transposed"]
+
+
+def test_the_tree_adds_up():
+    a = {f"model.layers.{n}.{name}": randn(3, seed=n) for n in (10, 2) for name in ("w", "b")} | {"model": randn(1)}
+    b = a | {"model.layers.10.w": a["model.layers.10.w"] + 0.5, "head.fc.w": randn(2)}
+    tree = DiffTree(cw.diff(a, b))
+    rows = {node.path: tree.describe(node) for node in tree.visible(tree.first_open)}
+    assert list(rows) == [
+        *("head.fc.w", "model", "model.layers.", "model.layers.2."),
+        *("model.layers.10.", "model.layers.10.b", "model.layers.10.w"),
+    ]
+    layers = rows["model.layers."]
+    before = torch.cat([value for key, value in a.items() if "layers" in key])
+    assert (layers["counts"]["changed"], layers["counts"]["same"]) == (1, 3)
+    assert [layers["rel_l2"], layers["max_abs"]] == pytest.approx([0.5 * 3**0.5 / before.norm().item(), 0.5], 1e-6)
+    assert rows["model.layers.2."]["rel_l2"] == 0

@@ -1,0 +1,152 @@
+import pytest
+import torch
+
+import ckpt_widgets as cw
+from ckpt_widgets.analysis.findings import findings, summarize_findings
+
+HUB_MODELS = [
+    "openai-community/gpt2",
+    "timm/resnet50.a1_in1k",
+    "timm/resnet18.a1_in1k",
+    "openai/whisper-tiny",
+    "google-bert/bert-base-uncased",
+    "google-t5/t5-small",
+    "google/vit-base-patch16-224",
+    "facebook/dinov2-small",
+    "facebook/detr-resnet-50",
+]
+
+
+def model(layers=6, name="layers.{}"):
+    torch.manual_seed(0)
+    weights = {"embed.weight": torch.randn(20, 16) * 0.02}
+    for n in range(layers):
+        prefix = name.format(n)
+        weights |= {f"{prefix}.{part}.weight": torch.randn(16, 16) * 0.02 for part in ("q", "k")}
+        weights |= {f"{prefix}.q.bias": torch.randn(16) * 0.02, f"{prefix}.norm.weight": 1 + torch.randn(16) * 0.1}
+    return weights
+
+
+def alarms(source):
+    frame = findings(source)
+    return [tuple(row) for row in frame.loc[frame["alarm"], ["key", "finding"]].to_numpy()]
+
+
+def poke(value):
+    return lambda w: w.flatten().index_fill(0, torch.tensor(3), value).reshape(w.shape)
+
+
+@pytest.mark.parametrize(
+    ("key", "damage", "expected"),
+    [
+        ("layers.2.q.weight", poke(torch.nan), ["nan"]),
+        ("layers.2.q.bias", poke(-torch.inf), ["inf"]),
+        ("layers.2.q.weight", lambda w: w * torch.nan, ["nan"]),
+        ("layers.2.q.weight", torch.zeros_like, ["zero"]),
+        ("embed.weight", torch.zeros_like, ["zero"]),
+        ("layers.2.norm.weight", torch.zeros_like, ["zero"]),
+        ("layers.2.q.weight", torch.ones_like, ["constant"]),
+        ("layers.2.norm.weight", lambda w: torch.full_like(w, 0.5), ["constant"]),
+        ("layers.2.q.weight", lambda w: w * 10, ["scale"]),
+        ("layers.0.k.weight", lambda w: w / 1000, ["scale"]),
+        ("layers.2.norm.weight", lambda w: w * 100, ["scale"]),
+        ("layers.2.q.bias", lambda w: w * 1000, ["scale"]),
+        ("embed.weight", poke(-70_000), ["float16"]),
+        ("embed.weight", poke(65_504), []),
+        ("layers.2.q.weight", lambda w: w * 3, []),
+        ("layers.2.q.bias", torch.zeros_like, []),
+        ("layers.2.norm.weight", torch.ones_like, []),
+    ],
+)
+def test_one_damaged_tensor_is_the_only_alarm(key, damage, expected):
+    weights = model()
+    weights[key] = damage(weights[key])
+    assert alarms(weights) == [(key, finding) for finding in expected]
+
+
+@pytest.mark.parametrize(("layers", "name"), [(2, "h.{}"), (3, "h.{}"), (4, "block_{}"), (4, "params/Dense_{}/x")])
+@pytest.mark.parametrize("factor", [100, 0.01])
+def test_scale_among_few_or_oddly_named_siblings(layers, name, factor):
+    weights, key = model(layers, name), name.format(1) + ".q.weight"
+    weights[key] *= factor
+    assert alarms(weights) == [(key, "scale")]
+
+
+def test_duplicates_need_the_same_bits_in_index_order():
+    weights = model()
+    w = weights["layers.1.q.weight"]
+    weights |= {"layers.4.q.weight": w.T.contiguous().T, "layers.5.q.weight": w.flip(0), "layers.2.k.weight": w.T}
+    frame = findings(weights)
+    assert frame[["key", "severity"]].to_numpy().tolist() == [["layers.4.q.weight", "warning"]]
+    assert "layers.1.q.weight" in frame["message"][0]
+
+
+def test_what_is_normal_gives_no_alarm():
+    weights = model()
+    for n in range(6):
+        weights[f"layers.{n}.attn.bias"] = torch.ones(1, 1, 8, 8).tril()
+        weights[f"layers.{n}.attn.masked_bias"] = torch.tensor(-1e9)
+        weights[f"layers.{n}.causal_mask"] = torch.full((8, 8), -torch.inf).triu(1)
+        weights[f"layers.{n}.rotary.inv_freq"] = 1 / torch.arange(1, 17)
+        weights[f"layers.{n}.bn.num_batches_tracked"] = torch.tensor(10**6)
+        weights[f"layers.{n}.observer.min_val"] = torch.tensor(torch.inf)
+        weights[f"layers.{n}.ls.gamma"] = torch.full((16,), 1e-5)
+        weights[f"layers.{n}.q.lora_B.weight"] = torch.zeros(16, 4)
+    weights |= {"lm_head.weight": weights["embed.weight"].clone(), "tied.weight": weights["layers.0.q.weight"]}
+    weights |= {"position_ids": torch.arange(9), "cls_token": torch.zeros(1, 1, 16), "nothing": torch.ones(0)}
+    assert alarms(weights) == []
+    notes = findings(weights).set_index("key")["message"]
+    assert "tied" in notes["lm_head.weight"] and "untrained" in notes["layers.0.q.lora_B.weight"]
+
+
+def test_a_dead_factor_in_a_trained_adapter_and_a_nan_in_a_mask_are_alarms():
+    weights = {"a.lora_B.weight": torch.zeros(8, 2), "b.lora_B.weight": torch.randn(8, 2)}
+    assert alarms(weights | {"mask": torch.tensor([torch.nan])}) == [("mask", "nan"), ("a.lora_B.weight", "zero")]
+
+
+def test_fresh_models_give_no_alarm():
+    import timm
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 48}
+    for made in (
+        timm.create_model("resnet18"),
+        timm.create_model("test_vit"),
+        timm.create_model("test_convnext"),
+        transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=50, **sizes)),
+        transformers.GemmaForCausalLM(transformers.GemmaConfig(vocab_size=50, num_key_value_heads=1, **sizes)),
+    ):
+        assert alarms(made) == []
+
+
+def test_the_place_of_nans_is_told_in_words():
+    stacked = torch.randn(32, 6, 4)
+    stacked[17:25, 0] = torch.nan
+    frame = findings({"gate_lora_b": stacked})
+    assert frame["message"].tolist() == ["32 of 768 values are NaN, at indices 17–24 of the first axis."]
+    assert summarize_findings(frame) == "gate_lora_b holds NaN."
+
+
+def test_tensors_without_values_do_not_stop_the_scan():
+    weights = {"a": torch.ones(2, device="meta"), "b": torch.tensor([torch.nan])}
+    assert alarms(weights) == [("b", "nan"), ("a", "unread")]
+    assert alarms({"a": torch.ones(2, device="meta")}) == [("a", "unread")]
+
+
+def test_every_readable_case_of_the_corpus(shared):
+    import json
+
+    for name, case in json.loads((shared / "corpus/expected.json").read_text()).items():
+        if "error" not in case:
+            checkpoint = cw.Checkpoint(shared / "corpus" / case["path"])
+            frame = findings(checkpoint)
+            assert ("gate_lora_b" in set(frame["key"])) == (name == "lora-moe-dump")
+            assert set(cw.diff(checkpoint, checkpoint)["status"]) == {"same"}
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", HUB_MODELS)
+def test_public_models_give_no_alarm(name):
+    from huggingface_hub import hf_hub_download
+
+    assert alarms(hf_hub_download(name, "model.safetensors")) == []
