@@ -5,10 +5,10 @@ import pickletools
 import random
 
 import pytest
-from ckpt_widgets.formats.opcodes import push_plain
 
 import ckpt_widgets as cw
 from ckpt_widgets.formats import location
+from ckpt_widgets.formats.pickles.opcodes import push_plain
 from tests.fuzz.exercise import exercise
 from tests.fuzz.seeds import build_seeds
 
