@@ -24,7 +24,8 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 
 
-def open_source(source: Any, join: Join | None = None) -> Contents:
+def open_source(source: Any, join: Join | None = None, *, keep_ema: bool = False) -> Contents:
+    """`keep_ema` leaves averaged copies among the weights, under the keys that they were stored with."""
     is_path = isinstance(source, str | bytes | os.PathLike)
     location = locate(source) if is_path else None
     if location is not None and location.is_folder():
@@ -37,7 +38,7 @@ def open_source(source: Any, join: Join | None = None) -> Contents:
         contents = _open_file(location)
     else:
         raise _absent(location, source)
-    if not is_module(source):  # a module's keys are all needed to load it
+    if not keep_ema and not is_module(source):  # a module's keys are all needed to load it
         part_ema(contents)
     return contents
 

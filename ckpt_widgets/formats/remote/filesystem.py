@@ -73,6 +73,7 @@ class FilesystemBlob(RemoteBlob):
             raise CheckpointError(f"{name} was not found. Check the URL.")
         self._filesystem, self._path = filesystem, path
         self.name, self.size, self.stamp = name, info["size"], _version(info)
+        self.is_versioned = any(info.get(field) for field in _VERSION_FIELDS[1:])
 
     def fetch(self, position: int, buffer: memoryview) -> None:
         read = partial(self._filesystem.cat_file, self._path, start=position, end=position + len(buffer))

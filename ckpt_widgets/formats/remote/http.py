@@ -61,7 +61,7 @@ class HttpBlob(RemoteBlob):
             else:
                 self.start_bytes = self._whole_body(response)
                 self.size = len(self.start_bytes)
-            self.stamp = self.size, _version(response)
+            self.stamp, self.is_versioned = (self.size, _version(response)), bool(_version(response))
 
     def _whole_body(self, response: requests.Response) -> bytes:
         """Servers send pages and JSON whole, which does no harm; anything else means that they know no ranges."""

@@ -36,6 +36,8 @@ def with_retries(name: str, attempt: Callable[[], _Result]) -> _Result:
 
 
 class RemoteBlob(Blob):
+    is_versioned: bool  # whether the stamp holds an ETag or a time, and not the size alone
+
     @abstractmethod
     def fetch(self, position: int, buffer: memoryview) -> None:
         """One try at filling the buffer from the file as it was when opened."""
