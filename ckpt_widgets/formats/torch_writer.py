@@ -14,7 +14,7 @@ from typing import Any
 
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.strides import Shape, contiguous_strides
-from ckpt_widgets.formats.pickles.opcodes import push_global, push_plain
+from ckpt_widgets.formats.opcodes import push_global, push_plain, push_text
 from ckpt_widgets.formats.writing import Payload, Sink, Writer, tied_keys
 
 _STORAGE_CLASSES = {
@@ -80,11 +80,11 @@ def _pickle(payload: Payload, storages: dict[str, int]) -> bytes:
     parts = [_empty_ordered_dict(), pickle.MARK]
     for key, record in payload.tensors.items():
         before, after = _around_storage_key(record.dtype, record.shape)
-        parts += push_plain(key), before, push_plain(str(storages[key])), after
+        parts += push_text(key), before, push_text(str(storages[key])), after
     body = b"".join(parts) + pickle.SETITEMS
     for name in reversed(payload.nest):
         beside = {key: value for key, value in payload.meta.items() if key != name} if name == payload.nest[0] else {}
-        body = push_plain(beside) + push_plain(name) + body + pickle.SETITEM
+        body = push_plain(beside) + push_text(name) + body + pickle.SETITEM
     if payload.meta and not payload.nest:
         body += push_plain({"metadata": payload.meta}) + pickle.BUILD
     return pickle.PROTO + b"\x02" + body + pickle.STOP
@@ -99,8 +99,8 @@ def _around_storage_key(dtype: str, shape: Shape) -> tuple[bytes, bytes]:
     else:  # newer dtypes have no storage class of their own
         rebuild, storage = "_rebuild_tensor_v3", push_global("torch.storage", "UntypedStorage")
         count, last_argument = prod(shape) * ITEMSIZE[dtype], push_global("torch", dtype)
-    before = push_global("torch._utils", rebuild) + pickle.MARK + pickle.MARK + push_plain("storage") + storage
-    end_of_storage = push_plain("cpu") + push_plain(count) + pickle.TUPLE + pickle.BINPERSID
+    before = push_global("torch._utils", rebuild) + pickle.MARK + pickle.MARK + push_text("storage") + storage
+    end_of_storage = push_text("cpu") + push_plain(count) + pickle.TUPLE + pickle.BINPERSID
     view = b"".join(map(push_plain, (0, shape, contiguous_strides(shape), False)))
     return before, end_of_storage + view + _empty_ordered_dict() + last_argument + pickle.TUPLE + pickle.REDUCE
 
