@@ -9,6 +9,7 @@ import pandas as pd
 from ckpt_widgets.analysis.modules import max_depth, modules_at
 from ckpt_widgets.analysis.summary import counted_once
 from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.keys import natural_order
 
 BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
 PRECISIONS = ("stored", *BITS)
@@ -32,6 +33,7 @@ def footprint(frame: pd.DataFrame, depth: int | None = None) -> pd.DataFrame:
     if depth is not None and depth < 1:
         raise CheckpointError(f"depth counts a module's segments, so it starts at 1, not {depth}.")
     table = modules_at(frame, depth or telling_depth(frame))
+    table = table.loc[sorted(table.index, key=natural_order)]
     sizes = {name: (table["params"] * bits + 7) // 8 for name, bits in BITS.items()}
     return table.assign(**sizes).sort_values(["params", "nbytes"], ascending=False, kind="stable")
 

@@ -61,17 +61,21 @@ class Outline:
                 self._add(below, (*address, last), self.total - 1)
 
 
-def open_levels(tree: Tree, max_lines: int) -> None:
-    """Open modules level by level, the largest first, while the list stays within `max_lines`."""
-    level, lines = [tree.root], len(tree.root)
-    while level and lines < max_lines:
-        children = [(branches, child) for branches in level for child in range(len(branches))]
-        level = []
-        for branches, child in sorted(children, key=lambda pair: -pair[0].params[pair[1]]):
-            below = branches[child].branches
-            if below and lines + len(below) <= max_lines:
+def open_largest(tree: Tree, max_lines: int, min_share: float = 0.0) -> None:
+    """Open modules, the largest first, while the list stays within `max_lines`. Equal ones open together."""
+    closed, lines = [(tree.root, child) for child in range(len(tree.root))], len(tree.root)
+    least = min_share * tree.params.sum()
+    while closed and lines < max_lines:
+        largest = max(branches.params[child] for branches, child in closed)
+        if largest < least:
+            return
+        due = [(branches, child) for branches, child in closed if branches.params[child] == largest]
+        closed = [(branches, child) for branches, child in closed if branches.params[child] != largest]
+        opening = [(branches, child, below) for branches, child in due if (below := branches[child].branches)]
+        if lines + sum(len(below) for _, _, below in opening) <= max_lines:
+            for branches, child, below in opening:
                 branches.open.add(child)
-                level.append(below)
+                closed += [(below, each) for each in range(len(below))]
                 lines += len(below)
 
 

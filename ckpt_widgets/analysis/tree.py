@@ -1,5 +1,6 @@
 """The keys as a tree in which equal blocks fold into one. A level is worked out only when it is asked for."""
 
+from collections.abc import Callable
 from functools import cached_property
 from os.path import commonprefix
 
@@ -126,6 +127,7 @@ class Branches:
             np.add.at(contents, head_codes[codes], _mix(tree.specs[rows], self._tail_of_row))
             self._child_of_head = _fold(self._heads, contents.tolist(), tree.separator)
         self.child_of_row = self._child_of_head[head_codes][codes]
+        self._members, self._spellings = _positions(self.child_of_row), _positions(self._child_of_head)
         self.tensors = np.bincount(self.child_of_row)
         self.params, self.nbytes = (np.bincount(self.child_of_row, each[rows]) for each in (tree.params, tree.nbytes))
 
@@ -139,8 +141,8 @@ class Branches:
 
     def parts(self, index: int) -> tuple[np.ndarray, tuple[Step, ...], np.ndarray, list[str]]:
         """A child's rows and steps, and the codes and rests below it."""
-        inside = self.child_of_row == index
-        step = tuple(self._heads[head] for head in np.flatnonzero(self._child_of_head == index))
+        inside = self._members(index)
+        step = tuple(self._heads[head] for head in self._spellings(index).tolist())
         return self._rows[inside], (*self.steps, step), self._tail_of_row[inside], self._tails
 
     def child_holding(self, row: int) -> int:
@@ -159,6 +161,13 @@ class Branches:
             return np.zeros(1, np.intp)
         names = [natural_order(head.removesuffix(self.tree.separator).lower()) for head in self._heads]
         return pd.unique(self._child_of_head[sorted(range(len(names)), key=names.__getitem__)])
+
+
+def _positions(codes: np.ndarray) -> Callable[[int], np.ndarray]:
+    """A function that gives the ascending positions of a code."""
+    order = np.argsort(codes, kind="stable")
+    bounds = np.concatenate([[0], np.cumsum(np.bincount(codes))])
+    return lambda code: order[bounds[code] : bounds[code + 1]]
 
 
 def _mix(hashes: np.ndarray, column: np.ndarray) -> np.ndarray:

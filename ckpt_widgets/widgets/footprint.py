@@ -52,6 +52,8 @@ class FootprintPanel(Panel):
     def first_screen(self) -> Iterable[Request]:
         return [("rows", FIRST_PAGE), ("estimate", {})]
 
+    saved_requests = first_screen
+
     def summary_html(self) -> str:
         rows = (
             (module, f"{row['params']:,}", *(format_bytes(row[size]) for size in ("nbytes", *BITS)))

@@ -6,6 +6,7 @@ from ckpt_widgets.analysis.slices import Slice, read_slice
 from ckpt_widgets.core.errors import UnknownKeyError
 from ckpt_widgets.core.histogram import value_histogram
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.formats.dequantize import dequantized
 from ckpt_widgets.widgets.base import Panel, answers
 
@@ -66,6 +67,6 @@ class InspectorPanel(Panel):
         return checkpoint.records[key]
 
 
-def _histogram(record: TensorRecord, progress: Any = None) -> dict[str, Any]:
-    histogram = value_histogram(record, _BINS)
+def _histogram(record: TensorRecord, progress: Progress | None = None) -> dict[str, Any]:
+    histogram = value_histogram(record, _BINS, progress=progress)
     return {"edges": histogram.edges, "counts": histogram.counts, **histogram.stats._asdict()}

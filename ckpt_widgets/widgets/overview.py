@@ -53,6 +53,8 @@ class OverviewPanel(Panel):
     def first_screen(self) -> Iterable[Request]:
         return [("summary", {}), ("files", FIRST_PAGE), ("metadata", FIRST_PAGE)]
 
+    saved_requests = first_screen
+
     def tab_badge(self) -> tuple[str, str] | None:
         problems = self.scope.checkpoint.problems
         return (str(len(problems)), "warning") if problems else None

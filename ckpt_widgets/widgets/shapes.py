@@ -31,6 +31,8 @@ class ShapesPanel(Panel):
     def first_screen(self) -> Iterable[Request]:
         return [("rows", FIRST_PAGE)]
 
+    saved_requests = first_screen
+
     def summary_html(self) -> str:
         rows = (
             (list(row["shape"]), f"{row['count']:,}", format_bytes(row["nbytes"]), row["examples"][0])

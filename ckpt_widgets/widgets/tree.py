@@ -1,6 +1,6 @@
 """The tensors as a tree, with an icicle and an inspector."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,12 @@ import pandas as pd
 import traitlets
 
 from ckpt_widgets.analysis.modules import module_frame, separator_of
-from ckpt_widgets.analysis.outline import Address, Cell, Line, Outline, icicle, open_levels, open_like, open_to
+from ckpt_widgets.analysis.outline import Address, Cell, Line, Outline, icicle, open_largest, open_like, open_to
 from ckpt_widgets.analysis.tree import Branches, Node, Tree
 from ckpt_widgets.core.errors import UnknownKeyError
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.wording import format_bytes
-from ckpt_widgets.widgets.base import FIRST_PAGE, Panel, View, answers, as_scope
+from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, View, answers, as_scope
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.scope import Filter
 from ckpt_widgets.widgets.base.static import table_html
@@ -53,16 +53,22 @@ class TreePanel(Panel):
             tree = Tree(self.scope.frame("module"), separator, fold=self.fold, odd=odd)
             if last:
                 open_like(tree.root, last.root)
+            elif filters:
+                open_largest(tree, _FILTERED_LINES)
             else:
-                open_levels(tree, _FILTERED_LINES if filters else _FIRST_LINES)
+                open_largest(tree, _FIRST_LINES, min_share=0.02 * (len(tree.keys) > _FIRST_LINES))
         self._trees = {each: kept for each, kept in self._trees.items() if not each} | {filters: (folding, tree)}
         return tree
 
+    def badges(self) -> list[tuple[Badge, np.ndarray]]:
+        """Each badge, with the rows of the tree that have it."""
+        shown = self.scope.mask("module")
+        return [(badge, mask[shown]) for owned in self.scope.badges.values() for badge, mask in owned]
+
     @answers
     def rows(self, start: int, stop: int) -> dict[str, Any]:
-        tree, shown = self.tree, self.scope.mask("module")
+        tree, badges = self.tree, self.badges()
         outline = Outline(tree, self.sort_by, descending=self.descending)
-        badges = [(badge, mask[shown]) for owned in self.scope.badges.values() for badge, mask in owned]
         moves, address = self._focus
         picked = self.scope.filters.get("module")
         is_tensor = picked and picked.value in self.scope.checkpoint and np.count_nonzero(picked.mask) == 1
@@ -94,7 +100,7 @@ class TreePanel(Panel):
         """Close every node, or open as many as make a list that one can still read."""
         _close(self.tree.root)
         if everything:
-            open_levels(self.tree, _EXPANDED_LINES)
+            open_largest(self.tree, _EXPANDED_LINES)
         self.changed()
 
     @answers
@@ -127,6 +133,25 @@ class TreePanel(Panel):
 
     def first_screen(self) -> Iterable[Request]:
         return [("rows", FIRST_PAGE), ("icicle", {})]
+
+    def saved_requests(self) -> Iterable[Request]:
+        return [("icicle", {}), ("whole", {})]
+
+    @answers
+    def whole(self) -> dict[str, Any]:
+        """Every node, for a saved page. A tensor, folded or not, lists its rows of the frame."""
+        badges = self.badges()
+
+        def describe(branches: Branches, address: Address) -> Iterator[dict[str, Any]]:
+            for child in branches.order("name").tolist():
+                node, own = branches[child], (*address, child)
+                below = (
+                    {"children": list(describe(node.branches, own))} if node.branches else {"rows": node.rows.tolist()}
+                )
+                yield describe_line(Line(own, node, child in branches.open, -1), badges) | below
+
+        marks = [(badge.label, badge.tone, np.flatnonzero(mask)) for badge, mask in badges]
+        return {"nodes": list(describe(self.tree.root, ())), "badges": marks}
 
     def summary_html(self) -> str:
         lines = [describe_line(line, []) for line in Outline(self.tree).lines(0, _STATIC_LINES + 1)]
@@ -164,8 +189,8 @@ class TreePanel(Panel):
         return found if found and found[1].path == path else None
 
     def _odd_rows(self) -> np.ndarray | None:
-        masks = [mask for owned in self.scope.badges.values() for badge, mask in owned if badge.tone == "error"]
-        return np.logical_or.reduce(masks)[self.scope.mask("module")] if masks else None
+        masks = [mask for badge, mask in self.badges() if badge.tone == "error"]
+        return np.logical_or.reduce(masks) if masks else None
 
 
 class ParameterTree(View):
@@ -185,7 +210,7 @@ class ParameterTree(View):
         return module_frame(self._scope.frame("module"))
 
 
-def describe_line(line: Line, badges: list[tuple[Any, np.ndarray]]) -> dict[str, Any]:
+def describe_line(line: Line, badges: list[tuple[Badge, np.ndarray]]) -> dict[str, Any]:
     node, tree = line.node, line.node.tree
     counts = [(badge, np.count_nonzero(mask[node.rows])) for badge, mask in badges]
     row = {

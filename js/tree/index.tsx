@@ -16,6 +16,7 @@ import {
   useFilter,
   useRows,
   useSetting,
+  useShell,
   useWidth,
 } from "@kit";
 import { useEffect, useState } from "preact/hooks";
@@ -30,6 +31,7 @@ const ALL_COLUMNS_FROM = 760;
 
 function Tree() {
   const call = useCall();
+  const isSaved = useShell().source.connection === "saved";
   const [frame, width] = useWidth();
   const rows = useRows<TreeRow, TreeExtra>("tree.rows");
   const picked = useFilter<string>("module");
@@ -67,9 +69,11 @@ function Tree() {
   return (
     <div class="stack tree" ref={frame}>
       <Icicle picked={picked}>
-        <Button variant="quiet" pressed={fold} title="Show equal blocks as one row" onClick={() => setFold(!fold)}>
-          Fold repeats
-        </Button>
+        {!isSaved && (
+          <Button variant="quiet" pressed={fold} title="Show equal blocks as one row" onClick={() => setFold(!fold)}>
+            Fold repeats
+          </Button>
+        )}
         <Button variant="quiet" onClick={() => call("tree.expand", { everything: true })}>
           Expand
         </Button>

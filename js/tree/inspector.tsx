@@ -126,9 +126,10 @@ export function Inspector({ tensorKey: key }: { tensorKey: string }) {
           <SliceMap subject={{ key, dequantize }} shape={(dequantize && facts.true_shape) || facts.shape} />
         </div>
       )}
-      {Object.entries(panels).map(
-        ([name, { InspectorSection }]) => InspectorSection && <InspectorSection key={name} tensorKey={key} />,
-      )}
+      {!isSaved &&
+        Object.entries(panels).map(
+          ([name, { InspectorSection }]) => InspectorSection && <InspectorSection key={name} tensorKey={key} />,
+        )}
     </div>
   );
 }

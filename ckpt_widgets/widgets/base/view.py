@@ -46,7 +46,7 @@ class View(anywidget.AnyWidget):
             super().__init__(
                 _esm=bundle("shell").code,
                 _bundles={panel.name: _describe_bundle(panel) for panel in panels if panel.title},
-                _first_screen=self._record((panel, panel.first_screen()) for panel in self._shown_first()),
+                _first_screen=record_replies((panel, panel.first_screen()) for panel in self._shown_first()),
                 _state={**self._describe(), "version": 0},
                 **options,
             )
@@ -79,10 +79,13 @@ class View(anywidget.AnyWidget):
 
     def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]] | None:
         if bundled := super()._repr_mimebundle_(**options):
-            with self._scope.lock:
-                parts = [panel.summary_html() for panel in self._shown_first() if panel.is_relevant()]
-                bundled[0]["text/html"] = "\n".join(filter(None, [headline_html(self._scope.checkpoint), *parts]))
+            bundled[0]["text/html"] = self._summary_html()
         return bundled
+
+    def _summary_html(self) -> str:
+        with self._scope.lock:
+            parts = [panel.summary_html() for panel in self._shown_first() if panel.is_relevant()]
+            return "\n".join(filter(None, [headline_html(self._scope.checkpoint), *parts]))
 
     def _shown_first(self) -> Iterable[Panel]:
         """The panels that are worked out before the widget shows, for its first screen and its static summary."""
@@ -96,17 +99,6 @@ class View(anywidget.AnyWidget):
         version = self._state["version"]
         if (state := {**self._describe(), "version": version}) != self._state:
             self._state = {**state, "version": version + 1}
-
-    def _record(self, asked: Iterable[tuple[Panel, Iterable[Request]]]) -> dict[str, Any]:
-        """Replies made ahead of their requests."""
-        buffers: list[bytes] = []
-        replies = [
-            {"name": f"{panel.name}.{method}", "params": params, **_reply(panel, method, params, buffers)}
-            for panel, requests in asked
-            if panel.is_relevant()
-            for method, params in requests
-        ]
-        return {"replies": replies, "buffers": buffers}
 
     def _receive(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
         name, _, method = request["name"].partition(".")
@@ -125,6 +117,18 @@ class View(anywidget.AnyWidget):
         if request.get("version") != self._state["version"]:
             reply["state"] = self._state
         self.send({"id": request["id"], **reply}, buffers)
+
+
+def record_replies(asked: Iterable[tuple[Panel, Iterable[Request]]]) -> dict[str, Any]:
+    """Replies made ahead of their requests."""
+    buffers: list[bytes] = []
+    replies = [
+        {"name": f"{panel.name}.{method}", "params": params, **_reply(panel, method, params, buffers)}
+        for panel, requests in asked
+        if panel.is_relevant()
+        for method, params in requests
+    ]
+    return {"replies": replies, "buffers": buffers}
 
 
 def _reply(panel: Panel, method: str, params: dict[str, Any], buffers: list[bytes]) -> dict[str, Any]:

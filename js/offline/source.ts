@@ -1,0 +1,201 @@
+import { type DataSource, formatShape, type Page, type Params, type Reply, type ViewState } from "@kit";
+import { decode, type Recording, replayer } from "../shell/wire";
+import type { Place } from "../tree/rows";
+import { SavedOutline } from "./outline";
+import { breakdown, estimate, moduleOf, modules, shapes } from "./sizes";
+import { countOnce, matcher, sum, type Tensor } from "./tensors";
+
+export interface Saved {
+  state: ViewState;
+  bundles: DataSource["bundles"];
+  recording: Recording;
+  tensors: { keys: string[]; codes: number[]; facts: unknown; separator: string };
+}
+
+type Span = { start: number; stop: number };
+type Filter = { label: string; value: unknown; keeps(tensor: Tensor): boolean };
+
+const NEEDS_KERNEL = "A saved page cannot work this out. Open the checkpoint in a notebook.";
+const OWN_SETTINGS = /^(header|shapes|footprint)\.set_setting$/;
+const ANY_SPAN = { start: undefined, stop: undefined };
+
+const page = <Row>(rows: Row[], { start, stop }: Span) => ({
+  total: rows.length,
+  start,
+  rows: rows.slice(start, stop),
+});
+
+/** Answers from the saved frame where a filter matters, and otherwise from the replies that were recorded. */
+export class SavedSource implements DataSource {
+  state: ViewState;
+  readonly connection = "saved";
+  readonly bundles: DataSource["bundles"];
+
+  private readonly tensors: Tensor[];
+  private readonly byKey: Map<string, Tensor>;
+  private readonly separator: string;
+  private readonly outline: SavedOutline;
+  private readonly replay: DataSource["recorded"];
+  private readonly filters = new Map<string, Filter>();
+  private readonly listeners = new Set<() => void>();
+  private focus = { moves: 0, path: "" };
+
+  constructor({ state, bundles, recording, tensors }: Saved) {
+    this.state = state;
+    this.bundles = bundles;
+    const replies = recording.replies.map((reply) => ({ ...reply, params: { ...reply.params, ...ANY_SPAN } }));
+    this.replay = replayer({ ...recording, replies });
+    const facts = decode(tensors.facts, []) as Tensor[];
+    this.tensors = tensors.keys.map((key, row) => ({ ...facts[tensors.codes[row]], key }));
+    this.byKey = new Map(this.tensors.map((tensor) => [tensor.key, tensor]));
+    this.separator = tensors.separator;
+    this.outline = new SavedOutline(this.saved("tree.whole"), countOnce(this.tensors));
+  }
+
+  recorded = () => undefined;
+
+  async request(name: string, params: Params): Promise<Reply> {
+    const revision = this.state.version;
+    try {
+      if (name in this.queries) return { value: this.queries[name](params as never), revision };
+      if (OWN_SETTINGS.test(name)) this.settings(name.split(".")[0])[params.name as string] = params.value;
+      else if (name in this.actions) this.actions[name](params as never);
+      else return { ...this.replayed(name, params), revision };
+      this.publish();
+      return {};
+    } catch (error) {
+      return { error: (error as Error).message, revision };
+    }
+  }
+
+  subscribe(listener: () => void): () => void {
+    this.listeners.add(listener);
+    return () => this.listeners.delete(listener);
+  }
+
+  private readonly queries: Record<string, (params: never) => unknown> = {
+    "overview.summary": () => ({
+      ...this.saved<object>("overview.summary"),
+      kind: breakdown(this.selection("kind"), "kind"),
+      dtype: breakdown(this.selection("dtype"), "dtype"),
+    }),
+    "shapes.rows": (span: Span) => {
+      const rows = shapes(this.selection("shape"), this.settings("shapes").rank_by);
+      return { ...page(rows, span), largest: rows[0]?.share };
+    },
+    "footprint.rows": (span: Span) => {
+      const rows = modules(this.selection("module"), this.depth(), this.separator);
+      return { ...this.saved<object>("footprint.rows"), ...page(rows, span), largest: rows[0]?.share };
+    },
+    "footprint.estimate": () => {
+      const { prune, precision } = this.settings("footprint");
+      return estimate(this.selection("module"), this.selection(), prune as number, precision as string);
+    },
+    "tree.rows": (span: Span) => {
+      const { sort_by, descending } = this.settings("tree");
+      const shown = this.selection("module");
+      const lines = this.outline.lines(this.isNarrowed() ? shown : null, sort_by as string, descending as boolean);
+      const [picked, line] = [this.picked(), lines.findIndex(({ path }) => path === this.focus.path)];
+      const focus = [this.focus.moves, line < 0 ? null : line];
+      return { ...page(lines, span), params: sum(shown).params, focus, key: this.byKey.has(picked) ? picked : null };
+    },
+    "tree.icicle": () => (this.isNarrowed() ? [] : this.saved("tree.icicle")),
+    "inspector.facts": ({ key }: { key: string }) => this.byKey.get(key),
+  };
+
+  private readonly actions: Record<string, (params: never) => void> = {
+    "header.search": ({ text, mode }: { text: string; mode: string }) => {
+      const matches = matcher(text.trim(), mode, [...this.byKey.keys()]);
+      if (text.trim())
+        this.filters.set("search", { label: text, value: { text, mode }, keeps: ({ key }) => matches(key) });
+      else this.filters.delete("search");
+    },
+    "header.pick": ({ column, value }: { column: string; value: unknown }) => {
+      const label = `${column}: ${Array.isArray(value) ? formatShape(value) : value}`;
+      this.toggle(column, { label, value, keeps: (tensor) => String(tensor[column]) === String(value) });
+    },
+    "header.clear": ({ facets }: { facets: string[] }) => {
+      for (const facet of facets.length ? facets : this.filters.keys()) this.filters.delete(facet);
+    },
+    "footprint.pick": ({ module }: { module: string }) => {
+      const depth = this.depth();
+      this.pickModule(module, ({ key }) => moduleOf(key, depth, this.separator) === module);
+    },
+    "tree.sort": ({ by, descending }: Params) => Object.assign(this.settings("tree"), { sort_by: by, descending }),
+    "tree.expand": ({ everything }: { everything: boolean }) => this.outline.expand(everything),
+    "tree.toggle": ({ address }: Place) => {
+      for (const node of this.outline.wayTo(address).slice(-1)) node.open = !node.open;
+    },
+    "tree.pick": ({ address, path, reveal }: Place & { reveal?: boolean }) => {
+      const way = this.outline.wayTo(address);
+      const keys = new Set(way.length ? this.outline.tensorsOf(way[way.length - 1]).map(({ key }) => key) : [path]);
+      for (const node of way.filter(({ open }) => open !== null))
+        node.open = node.path !== this.picked() || node.path !== path;
+      if (reveal) this.focus = { moves: this.focus.moves + 1, path };
+      this.pickModule(path, ({ key }) => keys.has(key));
+    },
+    "tree.reveal": ({ key }: { key: string }) => {
+      this.filters.delete("module");
+      this.focus = { moves: this.focus.moves + 1, path: key };
+      this.pickModule(key, (tensor) => tensor.key === key);
+    },
+  };
+
+  private replayed(name: string, params: Params): Reply {
+    const reply = this.replay(name, { ...params, ...ANY_SPAN }) ?? { error: NEEDS_KERNEL };
+    if (!reply.value || !("stop" in params)) return reply;
+    const table = reply.value as Page<{ key?: string }>;
+    const selected = new Set(this.selection().map(({ key }) => key));
+    const rows = table.rows.filter(({ key = "" }) => selected.has(key) || !this.byKey.has(key));
+    return { value: { ...table, ...page(rows, params as Span) } };
+  }
+
+  private saved<T>(name: string): T {
+    return this.replay(name, {})?.value as T;
+  }
+
+  private settings(panel: string): Params {
+    return this.state.panels.find(({ name }) => name === panel)?.settings ?? {};
+  }
+
+  private depth(): number {
+    return (this.settings("footprint").depth as number | null) ?? this.saved<{ depth: number }>("footprint.rows").depth;
+  }
+
+  private selection(ignored?: string): Tensor[] {
+    const filters = [...this.filters].filter(([facet]) => facet !== ignored);
+    return countOnce(this.tensors.filter((tensor) => filters.every(([, { keeps }]) => keeps(tensor))));
+  }
+
+  private isNarrowed(): boolean {
+    return this.filters.size > Number(this.filters.has("module"));
+  }
+
+  private picked(): string {
+    return this.filters.get("module")?.value as string;
+  }
+
+  private pickModule(path: string, keeps: Filter["keeps"]): void {
+    this.toggle("module", { label: path, value: path, keeps });
+  }
+
+  private toggle(facet: string, filter: Filter): void {
+    if (this.filters.get(facet)?.label === filter.label) this.filters.delete(facet);
+    else this.filters.set(facet, filter);
+  }
+
+  private publish(): void {
+    const { header, panels } = this.state;
+    const version = this.state.version + 1;
+    const chosen = this.selection();
+    const selected = { ...header.whole, ...sum(chosen), tied: chosen.filter((tensor) => tensor.isCopy).length };
+    const filters = Array.from(this.filters, ([facet, { label, value }]) => ({ facet, label, value }));
+    this.state = {
+      ...this.state,
+      version,
+      header: { ...header, selected, filters },
+      panels: panels.map((panel) => ({ ...panel, revision: version })),
+    };
+    for (const listener of this.listeners) listener();
+  }
+}
