@@ -22,6 +22,7 @@ from ckpt_widgets.core.blobs import ArrayBlob
 from ckpt_widgets.core.dtypes import is_floating
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord, computed_record
+from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.dequantize import dequantized
@@ -146,10 +147,19 @@ def _faults_in_values(adapter: Adapter, fit: Fit) -> list[str]:
     scan = scan_experts(adapter)
     if faults := [note.text for note in scan.notes if note.level == ERROR]:
         return faults
-    has_more = fit.replacements or any(module.keys.keys() & {"bias", "magnitude"} for module in adapter.modules)
-    if not has_more and not scan.table["norm"][scan.table["matrix"] == "BA"].any():
-        return ["The merge would change nothing: the adapter is untrained, or its scale is 0"]
-    return []
+    changes_something = (
+        scan.table["norm"][scan.table["matrix"] == "BA"].any()
+        or any(module.keys.keys() & {"bias", "magnitude"} for module in adapter.modules)
+        or any(_differs(each.record, fit.base.records.get(each.key)) for each in fit.replacements)
+    )
+    return [] if changes_something else ["The merge would change nothing: the adapter is untrained, or its scale is 0"]
+
+
+def _differs(record: TensorRecord, stored: TensorRecord | None) -> bool:
+    if stored is None or stored.shape != record.shape:
+        return True
+    values = read_array(stored)
+    return not np.array_equal(read_array(record).astype(values.dtype), values)
 
 
 def _plan_changes(fit: Fit) -> list[_Change]:

@@ -1,0 +1,63 @@
+"""`LoraExpertHeatmap`: which experts of an adapter or a MoE model are bad, and how."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import traitlets
+
+from ckpt_widgets.checkpoint import as_checkpoint
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.mapping.converter import Converter
+from ckpt_widgets.widgets.base import View, as_scope
+from ckpt_widgets.widgets.lora_panel import SETTINGS, LoraPanel, LoraSettings
+
+if TYPE_CHECKING:
+    from ckpt_widgets.mapping.export import ExportReport
+
+
+class LoraExpertHeatmap(View, LoraSettings):
+    """Experts across, layers and projections down, with the bad ones marked and named.
+
+    With `base`, it also says whether the adapter fits that model, and merges the two. The keywords `metric`,
+    `matrix`, `order`, `orientation`, `shared`, `experts`, `scale` and `adapter_rules` are traits too.
+    """
+
+    def __init__(self, source: Any, *, base: Any = None, **options: Any) -> None:
+        settings = {name: options.pop(name) for name in SETTINGS if name in options}
+        try:
+            self._panel = LoraPanel(as_scope(source), None if base is None else as_checkpoint(base), **settings)
+        except traitlets.TraitError as error:
+            raise CheckpointError(str(error)) from error
+        if not self._panel.is_relevant():
+            self._panel.close()
+            self._panel.reading()  # raises, with what was looked for
+        super().__init__([self._panel], **options)
+        for name in SETTINGS:
+            traitlets.link((self._panel, name), (self, name))
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """What `lora_experts` gives for the layout that is shown."""
+        return self._panel.reading().scan.frame
+
+    @property
+    def summary(self) -> list[str]:
+        """The findings in words, worst first; then, with a base, how the adapter fits it."""
+        reading = self._panel.reading()
+        return [note.text for note in (*reading.scan.notes, *(reading.fit.notes if reading.fit else ()))]
+
+    @property
+    def fit(self) -> pd.DataFrame | None:
+        """A row for each module and saved tensor: module, key (in the base), status, hint. None without a base."""
+        fit = self._panel.reading().fit
+        return fit.frame if fit else None
+
+    @property
+    def converter(self) -> Converter:
+        """The base with the adapter merged in, as the widget reads it."""
+        return self._panel.converter()
+
+    def export(self, path: str | Path, **options: Any) -> "ExportReport":
+        """Write the merged model. The options are those of `Converter.export`."""
+        return self.converter.export(path, **options)

@@ -1,0 +1,264 @@
+"""The heatmap's half in the kernel, as a tab of the explorer or alone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from html import escape
+from typing import Any
+
+import numpy as np
+import traitlets
+
+from ckpt_widgets.analysis.lora import (
+    ExpertScan,
+    Fit,
+    Layout,
+    Note,
+    fit_adapter,
+    has_experts,
+    read_adapter,
+    scan_experts,
+)
+from ckpt_widgets.analysis.lora.assumptions import layout_assumptions
+from ckpt_widgets.analysis.lora.detail import describe_expert, expert_at, raw_values
+from ckpt_widgets.analysis.lora.flags import FLAGS, UNTRAINED
+from ckpt_widgets.analysis.lora.grid import MATRICES, METRICS, Grid, grids
+from ckpt_widgets.analysis.lora.layout import CHOICES
+from ckpt_widgets.analysis.lora.modules import ERROR
+from ckpt_widgets.analysis.lora.names import is_factor
+from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.tasks import Progress
+from ckpt_widgets.core.wording import format_bytes
+from ckpt_widgets.mapping.converter import Converter
+from ckpt_widgets.mapping.merge import with_rules
+from ckpt_widgets.widgets.base import Panel, answers
+from ckpt_widgets.widgets.base.panel import Request
+from ckpt_widgets.widgets.base.scope import Scope
+
+# Up to these, a scan is over before a progress bar could show; past the last, it waits to be asked.
+_INSTANT_TENSORS, _INSTANT_BYTES, _UNASKED_BYTES = 1000, 8 * 10**6, 4 * 10**9
+_MOST_NOTES = 200
+_READING = ("order", "orientation", "shared", "experts", "scale", "adapter_rules")
+
+
+class LoraSettings(traitlets.HasTraits):
+    """What the user chooses, in Python or in the browser."""
+
+    metric = traitlets.Enum(list(METRICS), "norm").tag(sync=True)
+    matrix = traitlets.Enum(MATRICES, "BA").tag(sync=True)
+    order = traitlets.Enum(["auto", *CHOICES["order"]], "auto").tag(sync=True)
+    orientation = traitlets.Enum(["auto", *CHOICES["orientation"]], "auto").tag(sync=True)
+    shared = traitlets.Enum(["auto", *CHOICES["shared"]], "auto").tag(sync=True)
+    experts = traitlets.Int(None, min=1, allow_none=True).tag(sync=True)
+    scale = traitlets.Float(None, allow_none=True).tag(sync=True)
+    adapter_rules = traitlets.Unicode().tag(sync=True)
+
+
+SETTINGS = tuple(LoraSettings.class_trait_names())
+
+
+@dataclass(frozen=True)
+class Reading:
+    """All that follows from the file and one choice of layout."""
+
+    scan: ExpertScan
+    grids: dict[str, Grid]
+    fit: Fit | None
+
+    @cached_property
+    def badge(self) -> tuple[str, str] | None:
+        bad = sum(
+            int(((grid.flags > 0) & (grid.flags <= FLAGS.index(UNTRAINED))).sum()) for grid in self.grids.values()
+        )
+        return (f"{bad:,}", ERROR if self.scan.notes[0].level == ERROR else "warning") if bad else None
+
+
+class LoraPanel(Panel, LoraSettings):
+    name, title = "lora", "Experts"
+
+    def __init__(self, scope: Scope, base: Checkpoint | None = None, **settings: Any) -> None:
+        super().__init__(scope)
+        self.unobserve_all()  # a change of metric needs one picture, not every answer again
+        for name, value in settings.items():
+            setattr(self, name, value)
+        self.base = base
+        self._export: dict[str, Any] | None = None
+        self.observe(lambda _: self.scope.publish(), ["metric", "matrix"])
+        self.observe(lambda _: self._read_again(), list(_READING))
+        self.checkpoint_changed()
+
+    def checkpoint_changed(self) -> None:
+        checkpoint = self.scope.checkpoint
+        self._reading: Reading | None = None
+        self._error, self._is_relevant = "", has_experts(checkpoint)
+        self.jobs.pop("scan", None)
+        if self._is_relevant and len(checkpoint) <= _INSTANT_TENSORS and self._bytes_to_read() <= _INSTANT_BYTES:
+            try:
+                self.reading()
+            except CheckpointError as error:
+                self._error = str(error)
+
+    def reading(self) -> Reading:
+        """Wait for the scan, or do it now. While a job runs, call it without the lock."""
+        if self._reading is None and "scan" in self.jobs:
+            self.jobs["scan"].join()
+        if self._reading is None:
+            self._reading = self._read()
+            self.changed()
+        return self._reading
+
+    def converter(self) -> Converter:
+        if self.base is None:
+            raise CheckpointError("There is no base to merge into. Pass one: LoraExpertHeatmap(adapter, base=...).")
+        layout = {name: getattr(self, name) for name in (*CHOICES, "experts")}
+        options = {"adapter_scale": self.scale, "adapter_rules": self.adapter_rules, "adapter_layout": layout}
+        return Converter(self.base, adapter=self.scope.checkpoint, **options)
+
+    def is_relevant(self) -> bool:
+        return self._is_relevant
+
+    def tab_badge(self) -> tuple[str, str] | None:
+        return self._reading.badge if self._reading else None
+
+    def first_screen(self) -> list[Request]:
+        if self._reading is None:
+            return [("overview", {})] if self._error else []
+        view = {"across": next(iter(self._reading.grids)), "flagged_only": False}
+        return [("overview", {}), ("picture", {**view, "metric": self.metric, "matrix": self.matrix})]
+
+    def saved_requests(self) -> list[Request]:
+        return self.first_screen()
+
+    def summary_html(self) -> str:
+        notes = (
+            [*self._reading.scan.notes, *(self._reading.fit.notes if self._reading.fit else ())]
+            if self._reading
+            else []
+        )
+        items = "".join(f"<li>{escape(note.text)}</li>" for note in notes[:_MOST_NOTES])
+        return f"<ul>{items}</ul>".replace("$", "<span>$</span>") if items else ""
+
+    @answers
+    def overview(self) -> dict[str, Any]:
+        if self._reading is None:
+            size = self._bytes_to_read()
+            if not self._error and "scan" not in self.jobs and size <= _UNASKED_BYTES:
+                self.scan()
+            return {"ready": False, "error": self._error, "size": format_bytes(self._bytes_to_read(remote=False))}
+        scan, fit = self._reading.scan, self._reading.fit
+        assumed = layout_assumptions(scan.adapter, fit.placements if fit else None)
+        is_plain = scan.adapter.is_plain
+        return {
+            "ready": True,
+            "notes": _notes([note for note in scan.notes if not note.text.startswith("Read as")]),
+            "layout": assumed,
+            "grids": list(self._reading.grids),
+            "metrics": [(name, title) for name, title in METRICS.items() if not is_plain or name != "effective_rank"],
+            "is_plain": is_plain,
+            "asks_scale": not is_plain and (self.scale is not None or bool(scan.table["scale"].isna().any())),
+            "fit": fit
+            and {"base": fit.base.checkpoint.name, "notes": _notes(fit.notes), "ok": fit.ok, "rule": fit.rule},
+            "export": self._export,
+        }
+
+    @answers
+    def scan(self) -> None:
+        self._error = ""
+        self.start_job("scan", self._read, then=lambda reading: setattr(self, "_reading", reading))
+
+    @answers
+    def picture(self, across: str, flagged_only: bool, metric: str, matrix: str) -> dict[str, Any] | None:
+        if self._reading is None or across not in self._reading.grids:
+            return None
+        grid = self._reading.grids[across]
+        shown = self._rows_in_filter(grid) & (grid.flags.any(axis=1) | (not flagged_only))
+        picture, rows = grid.picture(metric, matrix), np.flatnonzero(shown).tolist()
+        return {
+            "across": across,
+            "rows": [{"id": row, "name": grid.rows[row], "label": grid.labels[row]} for row in rows],
+            "columns": grid.columns,
+            "values": picture.values[shown],
+            "flags": grid.flags[shown],
+            "flag_names": FLAGS,
+            "title": picture.title,
+            "domain": picture.domain,
+            "is_diverging": picture.is_diverging,
+        }
+
+    @answers
+    def detail(self, across: str, cell: list[int]) -> dict[str, Any]:
+        reading = self._ready()
+        return describe_expert(expert_at(reading.scan, reading.grids[across], *cell))
+
+    @answers
+    def raw(self, across: str, cells: list[list[int]], role: str, start: int, stop: int) -> dict[str, Any]:
+        reading = self._ready()
+        experts = [expert_at(reading.scan, reading.grids[across], *cell) for cell in cells]
+        sides = [raw_values(each, role, start, stop) if role in each.views else ([], [], []) for each in experts]
+        rows = [
+            {
+                "index": index,
+                "indexed": [values[at] if at < len(values) else None for _, values, _ in sides],
+                "stored": [values[at] if at < len(values) else None for _, _, values in sides],
+            }
+            for at, index in enumerate(max((side[0] for side in sides), key=len))
+        ]
+        total = max((each.views[role].numel for each in experts if role in each.views), default=0)
+        return {"total": total, "start": start, "rows": rows}
+
+    @answers
+    def merge(self, path: str, dtype: str | None, overwrite: bool) -> None:
+        from ckpt_widgets.mapping.export import DestinationExistsError
+
+        def write(progress: Progress) -> dict[str, Any]:
+            try:
+                report = self.converter().export(path.strip(), dtype=dtype, overwrite=overwrite, progress=progress)
+            except DestinationExistsError:
+                return {"exists": path, "text": f"{path} exists already."}
+            return {"text": str(report)}
+
+        self._export = None
+        self.start_job("merge", write, then=lambda outcome: setattr(self, "_export", outcome))
+
+    def _ready(self) -> Reading:
+        if self._reading is None:
+            raise CheckpointError("The experts are being read again. Pick one when that is done.")
+        return self._reading
+
+    def _read(self, progress: Progress | None = None) -> Reading:
+        layout = Layout(self.order, self.orientation, self.shared, self.experts)
+        source = with_rules(self.scope.checkpoint, self.adapter_rules)
+        adapter = read_adapter(source, layout, base=self.base, scale=self.scale)
+        scan = scan_experts(adapter, progress=progress)
+        reading = Reading(scan, grids(scan), None if self.base is None else fit_adapter(adapter, self.base))
+        _ = reading.badge, scan.notes, reading.fit and reading.fit.notes  # here, not later under the lock
+        return reading
+
+    def _read_again(self) -> None:
+        with self.scope.lock:
+            self.cancel_job("scan")
+            self._export = None
+            self.checkpoint_changed()
+            self.changed()
+
+    def _bytes_to_read(self, *, remote: bool = True) -> float:
+        """With `remote`, a download counts as more than we ever read unasked."""
+        checkpoint = self.scope.checkpoint
+        if remote and "://" in checkpoint.name:
+            return float("inf")
+        records = checkpoint.records
+        keys = list(filter(is_factor, records)) or [key for key in records if "exp" in key] or records
+        return sum(records[key].nbytes for key in keys)
+
+    def _rows_in_filter(self, grid: Grid) -> np.ndarray:
+        mask, frame = self.scope.mask(), self.scope.checkpoint.frame
+        if mask.all() or self.adapter_rules:
+            return np.ones(len(grid.rows), bool)
+        is_chosen = np.append(grid.table["key"].isin(frame.index[mask]), False)
+        return np.any([is_chosen[places].any(axis=1) for places in grid.places.values()], axis=0)
+
+
+def _notes(notes: list[Note]) -> list[dict[str, str]]:
+    shown = [note._asdict() for note in notes[:_MOST_NOTES]]
+    more = len(notes) - len(shown)
+    return shown + [{"level": "info", "text": f"{more:,} more are in .summary"}] * (more > 0)

@@ -1,0 +1,54 @@
+import { Button, JobProgress, Notice, Section, Select, useCall, useJob, useSetting, useShell } from "@kit";
+import { useState } from "preact/hooks";
+import { Notes } from "./notes";
+import type { Fit, Scanned } from "./types";
+
+const DTYPES = [
+  [null, "The base's dtype"],
+  ["float32", "float32"],
+] as const;
+
+/** Whether the adapter fits the base, and the way to merge the two. */
+export function Merging({ fit, outcome }: { fit: Fit; outcome: Scanned["export"] }) {
+  const call = useCall();
+  const job = useJob("lora", "merge");
+  const isLive = useShell().source.connection !== "saved";
+  const [rules, setRules] = useSetting<string>("lora", "adapter_rules");
+  const [path, setPath] = useState("merged");
+  const [dtype, setDtype] = useState<string | null>(null);
+  const merge = (overwrite: boolean) => call("lora.merge", { path, dtype, overwrite });
+  return (
+    <div class="lora-part">
+      <Section title="Fit to the base" actions={<span class="mono muted clip lora-base">{fit.base}</span>}>
+        <Notes notes={fit.notes} />
+        {isLive && fit.rule && (
+          <div>
+            <Button onClick={() => setRules(`${rules}\n${fit.rule}`.trim())}>Apply the rule</Button>
+          </div>
+        )}
+        {isLive && fit.ok && (
+          <div class="row wrap">
+            <input
+              class="grow mono"
+              aria-label="Folder or file for the merged model"
+              value={path}
+              onInput={(event) => setPath(event.currentTarget.value)}
+            />
+            <Select<string | null> label="Dtype" value={dtype} options={DTYPES} onChange={setDtype} />
+            <Button
+              variant="primary"
+              icon="download"
+              disabled={!path.trim() || job.state === "running"}
+              onClick={() => merge(false)}
+            >
+              Merge and export
+            </Button>
+            {outcome?.exists === path && <Button onClick={() => merge(true)}>Replace</Button>}
+          </div>
+        )}
+        <JobProgress job={job} label="Merging" />
+        {outcome && job.state === "done" && <Notice tone={outcome.exists ? "warning" : "ok"}>{outcome.text}</Notice>}
+      </Section>
+    </div>
+  );
+}
