@@ -10,6 +10,7 @@ from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import iter_blocks
 from ckpt_widgets.formats.in_memory import StorageBlob
+from ckpt_widgets.formats.remote.ranged import RemoteBlob
 from ckpt_widgets.formats.writing import Payload, Writer
 
 # A pickle holds only the name of a function, and the user's code can change under the same name.
@@ -55,8 +56,17 @@ class Fingerprints:
 
     def _of_blob(self, blob: Blob) -> str:
         if blob not in self._blobs:
-            self._blobs[blob] = _hash_values(blob) if isinstance(blob, StorageBlob) else self._digest(blob)
+            self._blobs[blob] = self._describe(blob)
         return self._blobs[blob]
+
+    def _describe(self, blob: Blob) -> str:
+        if isinstance(blob, StorageBlob):
+            return _hash_values(blob)
+        if not isinstance(blob, RemoteBlob):
+            return self._digest(blob)
+        if not blob.is_versioned:
+            raise pickle.PicklingError(f"nothing tells whether {blob.name} has changed")
+        return self._digest((blob.name, blob.size, blob.stamp))
 
 
 def _hash_values(blob: Blob) -> str:
