@@ -65,6 +65,9 @@ class CheckpointExplorer(View):
         if other is not None:
             panels.append(DiffPanel(scope, other, lambda: editor.draft.converter))
         super().__init__([*panels, editor], **options)
+        # Someone who opens an adapter with broken experts has come to see which.
+        if (badge := self._panels["lora"].tab_badge()) and badge[1] == "error":
+            self._header.tab = "lora"
 
     @property
     def converter(self) -> Converter:

@@ -1,13 +1,12 @@
 """Totals, breakdowns, files, problems and metadata."""
 
-import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import pandas as pd
 
+from ckpt_widgets.analysis.metadata import metadata_frame
 from ckpt_widgets.analysis.summary import breakdown
 from ckpt_widgets.core.wording import format_bytes
 from ckpt_widgets.widgets.base import FIRST_PAGE, Panel, View, answers, as_scope, page
@@ -15,13 +14,7 @@ from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.static import table_html
 
 _MAX_PROBLEMS = 50
-_MAX_META_ROWS = 10_000
-_MAX_META_DEPTH = 8
-_MAX_VALUE_CHARACTERS = 500
 _STATIC_ROWS = 12
-_SHORT = reprlib.Repr()
-_SHORT.maxlist = _SHORT.maxtuple = 16
-_SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 80, 200
 
 
 class OverviewPanel(Panel):
@@ -73,9 +66,7 @@ class OverviewPanel(Panel):
 
     @cached_property
     def _metadata(self) -> pd.DataFrame:
-        rows = list(islice(_flatten(self.scope.checkpoint.meta, "", 0), _MAX_META_ROWS + 1))
-        rows[_MAX_META_ROWS:] = [("…", "The rest is in checkpoint.meta.")] * (len(rows) > _MAX_META_ROWS)
-        return pd.DataFrame(rows, columns=["name", "value"], dtype=object)
+        return metadata_frame(self.scope.checkpoint.meta)
 
 
 class Overview(View):
@@ -89,20 +80,3 @@ class Overview(View):
     def frame(self) -> pd.DataFrame:
         """Tensors, params, nbytes and share, indexed by the breakdown ("kind" or "dtype") and its value."""
         return pd.concat({by: self._panel.breakdown(by) for by in ("kind", "dtype")}, names=["by", "value"])
-
-
-def _flatten(values: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, str]]:
-    for name, value in values.items():
-        path = f"{prefix}{name}"[:_MAX_VALUE_CHARACTERS]
-        if isinstance(value, Mapping) and value and depth < _MAX_META_DEPTH:
-            yield from _flatten(value, f"{path}.", depth + 1)
-        else:
-            yield path, _shorten(value)
-
-
-def _shorten(value: Any) -> str:
-    try:
-        text = value if isinstance(value, str) else _SHORT.repr(value)
-    except ValueError:  # an integer of more digits than Python prints
-        text = f"<{type(value).__name__}>"
-    return text if len(text) <= _MAX_VALUE_CHARACTERS else text[:_MAX_VALUE_CHARACTERS] + "…"

@@ -1,0 +1,39 @@
+"""A checkpoint's metadata as short lines of text."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import pandas as pd
+
+_MAX_ROWS = 10_000
+_MAX_DEPTH = 8
+_MAX_VALUE_CHARACTERS = 500
+_SHORT = reprlib.Repr()
+_SHORT.maxlist = _SHORT.maxtuple = 16
+_SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 80, 200
+
+
+def metadata_frame(meta: Mapping[str, Any]) -> pd.DataFrame:
+    """A name and a value for each entry. Nested dicts flatten with dots."""
+    rows = list(islice(_flatten(meta, "", 0), _MAX_ROWS + 1))
+    rows[_MAX_ROWS:] = [("…", "The rest is in checkpoint.meta.")] * (len(rows) > _MAX_ROWS)
+    return pd.DataFrame(rows, columns=["name", "value"], dtype=object)
+
+
+def _flatten(values: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        path = f"{prefix}{name}"[:_MAX_VALUE_CHARACTERS]
+        if isinstance(value, Mapping) and value and depth < _MAX_DEPTH:
+            yield from _flatten(value, f"{path}.", depth + 1)
+        else:
+            yield path, _shorten(value)
+
+
+def _shorten(value: Any) -> str:
+    try:
+        text = value if isinstance(value, str) else _SHORT.repr(value)
+    except ValueError:  # an integer of more digits than Python prints
+        text = f"<{type(value).__name__}>"
+    return text if len(text) <= _MAX_VALUE_CHARACTERS else text[:_MAX_VALUE_CHARACTERS] + "…"
