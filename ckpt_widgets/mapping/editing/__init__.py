@@ -1,0 +1,1 @@
+"""What the rule editor computes: listings of a plan, completions, and the rules that a click writes."""

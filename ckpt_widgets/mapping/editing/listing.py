@@ -1,0 +1,152 @@
+"""A plan as the editor lists it. All of it works on folded rows, so its cost does not grow with the keys."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ckpt_widgets.core.keys import natural_order
+from ckpt_widgets.mapping.editing.lookup import template_of
+from ckpt_widgets.mapping.editing.pairing import skeleton
+from ckpt_widgets.mapping.fixes import shape_fixes
+from ckpt_widgets.mapping.overlap import key_overlap, prefix_of, top_prefixes
+from ckpt_widgets.mapping.plan import FoldedRow, Plan, Row, Stop
+from ckpt_widgets.mapping.planner import Planner
+
+_MAX_UNMATCHED_TEMPLATES = 60
+_MAX_SOURCES = 4
+
+
+@dataclass(frozen=True)
+class Filter:
+    status: str = ""
+    search: str = ""
+    line: int = 0  # only the rows that this line touches
+
+
+def describe_sides(planner: Planner) -> dict[str, Any]:
+    """Both sides before any rule: their sizes, commonest prefixes, and the keys that they share by name."""
+    sides = {"source": planner.source, "target": planner.target}
+    shared = 0 if planner.target is None else key_overlap(planner.source, planner.target).shared
+    return {
+        role: None
+        if side is None
+        else {"name": side.name, "keys": len(side), "shared": shared, "prefixes": list(map(vars, top_prefixes(side)))}
+        for role, side in sides.items()
+    }
+
+
+def list_rows(plan: Plan, wanted: Filter, unfolded: Collection[str], start: int, stop: int) -> tuple[int, list[Any]]:
+    """How many lines the table has, and those from `start` to `stop`. An unfolded row is followed by its keys."""
+    lines: list[dict[str, Any]] = []
+    total = 0
+    for row in plan.folded:
+        if wanted.status not in ("", row.status) or (wanted.line and wanted.line not in row.rules):
+            continue
+        members = _matching(plan, row, wanted.search)
+        if not len(members):
+            continue
+        is_open = len(members) > 1 and bool(unfolded) and _name(row) in unfolded
+        if start <= total < stop:
+            lines.append(_folded_line(plan, row, members, is_open))
+        total += 1
+        if is_open:
+            in_view = members[max(start - total, 0) : max(stop - total, 0)]
+            lines += [{**key_line(plan.row(member)), "isMember": True} for member in in_view]
+            total += len(members)
+    return total, lines
+
+
+def unmatched_by_prefix(plan: Plan, status: str, search: str) -> list[dict[str, Any]]:
+    """The templates of one status under their prefixes, largest group first. `hidden` counts keys left unlisted."""
+    counts: Counter[str] = Counter()
+    groups: dict[str, dict[str, dict[str, Any]]] = {}
+    for row in plan.folded:
+        if row.status == status and len(members := _matching(plan, row, search)):
+            key = row.example if len(members) == row.count else plan.keys(members[:1])[0]
+            counts[prefix := prefix_of(template_of(row))] += len(members)
+            templates, template = groups.setdefault(prefix, {}), template_of(row)
+            if template in templates:
+                templates[template].update(label=template, count=templates[template]["count"] + len(members))
+            else:
+                shape = row.target_shape if status == "missing" else row.shape
+                label = template if len(members) > 1 else key
+                templates[template] = {
+                    "label": label,
+                    "key": key,
+                    "count": len(members),
+                    "shape": shape,
+                    "rules": row.rules,
+                }
+    listed = []
+    room = _MAX_UNMATCHED_TEMPLATES
+    for prefix, count in counts.most_common(_MAX_UNMATCHED_TEMPLATES):
+        entries = [groups[prefix][template] for template in sorted(groups[prefix], key=natural_order)[: max(room, 1)]]
+        room -= len(entries)
+        hidden = count - sum(entry["count"] for entry in entries)
+        listed.append({"prefix": prefix, "count": count, "entries": entries, "hidden": hidden})
+    return listed
+
+
+def key_line(row: Row) -> dict[str, Any]:
+    return _line(row, row.key, row.key, row.sources, 1)
+
+
+def stop_line(stop: Stop, rule: str) -> dict[str, Any]:
+    """One step of a key's way through the rules."""
+    keys = {"keys": stop.keys[:_MAX_SOURCES], "keyCount": len(stop.keys)}
+    return keys | {"line": stop.line, "rule": rule, "shape": stop.shape, "dtype": stop.dtype}
+
+
+def _folded_line(plan: Plan, row: FoldedRow, members: Sequence[int], is_open: bool) -> dict[str, Any]:
+    first = plan.row(members[0])
+    if len(members) == 1:
+        return key_line(first)
+    return {**_line(first, _name(row), row.template, row.source_templates, len(members)), "isOpen": is_open}
+
+
+def _line(row: Row, name: str, label: str, sources: Sequence[str], count: int) -> dict[str, Any]:
+    return {
+        "name": name,
+        "label": label,
+        "sources": sources[:_MAX_SOURCES],
+        "sourceCount": len(sources),
+        "count": count,
+        "key": row.key,
+        "source": row.sources[0] if row.sources else "",
+        "shape": row.shape,
+        "targetShape": row.target_shape,
+        "dtype": row.dtype,
+        "targetDtype": row.target_dtype,
+        "status": row.status,
+        "hint": row.hint,
+        "fix": _fix(row),
+        "rules": row.rules,
+    }
+
+
+def _fix(row: Row) -> str:
+    fixes = shape_fixes(row.shape, row.target_shape) if row.status == "shape_mismatch" else ()
+    return fixes[0].kind if fixes else ""
+
+
+def _name(row: FoldedRow) -> str:
+    return f"{row.template} {row.status} {row.example}"
+
+
+def _matching(plan: Plan, row: FoldedRow, search: str) -> Sequence[int]:
+    """The row's members whose key or source holds the text. Only a search for numbers looks at single keys."""
+    if not search:
+        return row.rows
+    search, templates = search.lower(), [text.lower() for text in (row.template, *row.source_templates)]
+    if any(search in template for template in templates):
+        return row.rows
+    if row.count == 1 or not any(skeleton(search) in skeleton(template) for template in templates):
+        return ()
+    return list(_holding(plan, row, search))
+
+
+def _holding(plan: Plan, row: FoldedRow, search: str) -> Iterator[int]:
+    for member, key in zip(row.rows, plan.keys(row.rows), strict=True):
+        if search in key.lower() or any(search in source.lower() for source in plan.row(member).sources):
+            yield member

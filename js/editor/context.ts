@@ -1,0 +1,31 @@
+import { type Params, useCall, useShell } from "@kit";
+import { createContext } from "preact";
+import { useContext } from "preact/hooks";
+import { appended, type Session } from "./session";
+
+export const SessionContext = createContext<{ session: Session } | null>(null);
+
+const OUTDATED = "The rules changed while that was being worked out, so nothing was written. Try it again.";
+
+/** The session, and the ways in which a click acts on it. */
+export function useEditor() {
+  const { session } = useContext(SessionContext) as { session: Session };
+  const { report } = useShell();
+  const call = useCall();
+  const rewrite = (base: string, text: string) => {
+    const isWritten = session.rewrite(base, text);
+    report(isWritten ? "" : OUTDATED);
+    return isWritten;
+  };
+  return {
+    session,
+    screen: session.screen,
+    rewrite,
+    append: (base: string, lines: string) => rewrite(base, appended(base, lines)),
+    /** A request about the rules as they are typed now. */
+    ask: async <T>(method: string, params: Params = {}) => {
+      await session.settle();
+      return call<T>(`editor.${method}`, params);
+    },
+  };
+}

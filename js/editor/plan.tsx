@@ -1,0 +1,221 @@
+/** The plan: how much of the target is filled, filters, and the rows folded by template. */
+import { Badge, Button, type Column, counted, formatInteger, formatShape, Icon, type Rows, Table } from "@kit";
+import { useCallback, useState } from "preact/hooks";
+import { useEditor } from "./context";
+import { RowDetail } from "./detail";
+import { Key } from "./key";
+import { writeIfPlain } from "./remedies";
+import { PAGE_ROWS } from "./session";
+import type { Picking } from "./sides";
+import { type Detail, type PlanRow, STATUSES, type Status } from "./types";
+
+const ROW_HEIGHT = 40;
+const PAGE_STEP = 10;
+
+export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: Picking }) {
+  const { session, screen, ask, append } = useEditor();
+  const [chosen, setChosen] = useState<{ key: string; source: string }>();
+  const { unfolded } = session.outlook;
+  const { page } = screen;
+
+  const want = useCallback(
+    (first: number, last: number) => {
+      const start = Math.max(0, Math.floor(first / PAGE_STEP) - 1) * PAGE_STEP;
+      const { outlook } = session;
+      if (first < outlook.start || last > outlook.stop) session.look({ start, stop: start + PAGE_ROWS });
+    },
+    [session],
+  );
+  const rows: Rows<PlanRow> = {
+    data: page,
+    total: page.total,
+    loading: false,
+    want,
+    at: (i) => page.rows[i - page.start],
+  };
+  const choose = ({ key, source }: PlanRow) => setChosen({ key, source });
+  const setOpen = ({ name }: PlanRow, isOpen: boolean) =>
+    session.look({ unfolded: [...unfolded.filter((other) => other !== name), ...(isOpen ? [name] : [])] });
+  const fix = async ({ key, source }: PlanRow) => {
+    const detail = await ask<Detail | null>("detail", { key, source });
+    if (detail) writeIfPlain(detail, append);
+  };
+  const canFix = !screen.mistakes.length && !session.outlook.preview;
+
+  const columns: Column<PlanRow>[] = [
+    {
+      title: "Source → new key",
+      width: "3fr",
+      cell: (row) => <Keys row={row} isTouched={session.touches(row.rules)} />,
+    },
+    {
+      title: "Keys",
+      width: 64,
+      cell: (row) =>
+        row.count > 1 && (
+          <button
+            type="button"
+            class="editor-fold muted"
+            tabIndex={-1}
+            aria-expanded={row.isOpen}
+            aria-label={`Show the ${counted(row.count, "key")}`}
+            onClick={() => setOpen(row, !row.isOpen)}
+          >
+            <Icon name="chevron" />×{formatInteger(row.count)}
+          </button>
+        ),
+    },
+    { title: hasTarget ? "Shape → target's" : "Shape", width: 136, cell: (row) => <Shapes row={row} /> },
+    {
+      title: "Status",
+      width: "2fr",
+      cell: (row) => (
+        <div class="editor-pair">
+          <div class="row">
+            <Badge tone={STATUSES[row.status].tone}>{STATUSES[row.status].text}</Badge>
+            {row.fix && canFix && (
+              <button type="button" class="editor-fix clip" tabIndex={-1} onClick={() => fix(row)}>
+                Fix: {row.fix}
+              </button>
+            )}
+          </div>
+          {row.hint && (
+            <span class="clip muted small" title={row.hint}>
+              {row.hint}
+            </span>
+          )}
+        </div>
+      ),
+    },
+  ];
+  const onKey = ({ key }: KeyboardEvent, row: PlanRow) => {
+    const isFolding = row.count > 1 && (key === "ArrowRight" || key === "ArrowLeft");
+    if (isFolding) setOpen(row, key === "ArrowRight");
+    return isFolding;
+  };
+  return (
+    <div class="editor-plan">
+      {hasTarget && <Coverage />}
+      <Filters />
+      <Table
+        label="Plan"
+        columns={columns}
+        rows={rows}
+        rowHeight={ROW_HEIGHT}
+        height={7 * ROW_HEIGHT}
+        empty="No row passes the filters."
+        isSelected={(row) => !row.isOpen && row.key === chosen?.key && row.source === chosen.source}
+        onSelect={choose}
+        onKey={onKey}
+      />
+      {chosen && <RowDetail chosen={chosen} picking={picking} onClose={() => setChosen(undefined)} />}
+    </div>
+  );
+}
+
+function Keys({ row, isTouched }: { row: PlanRow; isTouched: boolean }) {
+  const [source] = row.sources;
+  const isUnchanged = row.sourceCount === 1 && source === row.label;
+  return (
+    <div class={`editor-pair ${isTouched ? "touched" : ""} ${row.isMember ? "member" : ""}`}>
+      {!isUnchanged && (
+        <div class="editor-line muted" title={row.sources.join("\n")}>
+          {source === undefined ? <span class="small">no source</span> : <Key text={source} />}
+          {row.sourceCount > 1 && <span class="small">+{formatInteger(row.sourceCount - 1)}</span>}
+        </div>
+      )}
+      <div class="editor-line">
+        {!isUnchanged && <span class="muted">→</span>}
+        <Key text={row.label} />
+      </div>
+    </div>
+  );
+}
+
+function Shapes({ row }: { row: PlanRow }) {
+  const showsDtype = row.status === "dtype_mismatch";
+  const line = (shape: number[] | null, dtype: string | null, tone: string) => {
+    const text = shape ? `${formatShape(shape)}${showsDtype ? ` ${dtype}` : ""}` : "–";
+    return (
+      <span class={`clip mono ${tone}`} title={shape ? `${formatShape(shape)} ${dtype}` : undefined}>
+        {text}
+      </span>
+    );
+  };
+  const tone = row.status === "shape_mismatch" ? "text-error" : "";
+  return (
+    <div class="editor-pair">
+      {line(row.shape, row.dtype, row.targetShape ? tone || "muted" : "")}
+      {row.targetShape && line(row.targetShape, row.targetDtype, tone)}
+    </div>
+  );
+}
+
+function Coverage() {
+  const { session, screen } = useEditor();
+  const { coverage, counts } = screen;
+  const [filled, total] = coverage;
+  const share = (count: number) => ({ width: `${(100 * count) / (total || 1)}%` });
+  const text = `${formatInteger(filled)} of ${counted(total, "target key")} filled`;
+  return (
+    <div class="row">
+      <div
+        class="editor-coverage grow"
+        role="meter"
+        aria-label="Coverage"
+        aria-valuenow={filled}
+        aria-valuemin={0}
+        aria-valuemax={total}
+        aria-valuetext={text}
+      >
+        <span class="filled" style={share(filled)} />
+        <span class="faulty" style={share(total - filled - counts.missing)} />
+      </div>
+      {screen.mistakes.length > 0 && <Badge tone="warning">last good plan</Badge>}
+      {session.outlook.preview && <Badge tone="info">preview</Badge>}
+      <b class={filled === total ? "text-ok" : ""}>{text}</b>
+    </div>
+  );
+}
+
+function Filters() {
+  const { session, screen } = useEditor();
+  const { status, search, line } = session.outlook.wanted;
+  const shown = (Object.keys(STATUSES) as Status[]).filter((each) => screen.counts[each] || each === status);
+  return (
+    <div class="row wrap">
+      <div class="row wrap grow editor-statuses" role="group" aria-label="Filter by status">
+        {shown.map((each) => (
+          <button
+            type="button"
+            key={each}
+            class={`editor-status tone-${STATUSES[each].tone}`}
+            aria-pressed={each === status}
+            onClick={() => session.filter({ status: each === status ? "" : each })}
+          >
+            <b>{formatInteger(screen.counts[each])}</b> {STATUSES[each].text}
+          </button>
+        ))}
+        {screen.pending > 0 && (
+          <span class="muted small">Running the hook on {counted(screen.pending, "tensor")}…</span>
+        )}
+      </div>
+      <Button
+        pressed={line > 0}
+        title="Show only the keys that the cursor's line touches"
+        onClick={() => session.filter({ line: line ? 0 : session.box.line })}
+      >
+        Only line {session.box.line}
+      </Button>
+      <input
+        type="search"
+        class="editor-search"
+        aria-label="Filter the plan"
+        placeholder="Filter keys"
+        spellcheck={false}
+        value={search}
+        onInput={(event) => session.filter({ search: event.currentTarget.value })}
+      />
+    </div>
+  );
+}

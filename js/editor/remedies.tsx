@@ -1,0 +1,87 @@
+/** Buttons that write a rule, and the question that some must ask first. */
+import { Button, Select } from "@kit";
+import type { ComponentChildren } from "preact";
+import { useState } from "preact/hooks";
+import { useEditor } from "./context";
+import type { Option, Remedies, Remedy } from "./types";
+
+/** Writes the likeliest remedy if it leaves nothing to ask, and says whether it was such a one. */
+export function writeIfPlain({ remedies: [first], base }: Remedies, append: (base: string, rule: string) => void) {
+  const isPlain = first?.options.length === 1;
+  if (isPlain) append(base, first.options[0].rule);
+  return isPlain;
+}
+
+export function RemedyList({ remedies, base, onDone }: Remedies & { onDone?(): void }) {
+  const { append } = useEditor();
+  const write = (rule: string) => append(base, rule) && onDone?.();
+  const [asked, setAsked] = useState(0);
+  return (
+    <div class="editor-remedies">
+      {remedies.map((remedy, index) =>
+        !remedy.question ? (
+          <Choice key={remedy.label} option={remedy.options[0]} write={write} />
+        ) : index === asked ? (
+          <Question key={remedy.options[0].rule} remedy={remedy} write={write} />
+        ) : (
+          <div key={remedy.label}>
+            <Button onClick={() => setAsked(index)}>{remedy.label}…</Button>
+          </div>
+        ),
+      )}
+    </div>
+  );
+}
+
+function Choice({
+  option,
+  write,
+  children,
+}: {
+  option: Option;
+  write(rule: string): void;
+  children?: ComponentChildren;
+}) {
+  return (
+    <div class="row">
+      <Button onClick={() => write(option.rule)}>{option.label}</Button>
+      {children}
+      <code class="clip muted" title={option.rule}>
+        {option.rule}
+      </code>
+    </div>
+  );
+}
+
+function Question({ remedy, write }: { remedy: Remedy; write(rule: string): void }) {
+  const distinct = <T,>(values: T[]) => [...new Set(values)].filter(Boolean);
+  const orders = distinct(remedy.options.map(({ parts }) => parts));
+  const headCounts = distinct(remedy.options.map(({ groups }) => groups));
+  const [order, setOrder] = useState(orders[0] ?? "");
+  const [heads, setHeads] = useState(headCounts[0]);
+  const options = remedy.options.filter(({ parts, groups }) => parts === order && (!groups || groups === heads));
+  return (
+    <div class="editor-question" role="group" aria-label={remedy.label}>
+      <div class="row wrap">
+        <span class="grow">
+          <b class="editor-sentence">{remedy.label}.</b> {remedy.question}
+        </span>
+        {orders.length > 1 && (
+          <Select label="Order of the parts" value={order} options={orders.map((o) => [o, o])} onChange={setOrder} />
+        )}
+      </div>
+      {options.map((option) => (
+        <Choice key={option.label} option={option} write={write}>
+          {option.groups > 0 && (
+            <Select
+              label="Heads"
+              value={heads}
+              options={headCounts.map((n) => [n, `${n} heads`])}
+              onChange={setHeads}
+            />
+          )}
+        </Choice>
+      ))}
+    </div>
+  );
+}
