@@ -27,6 +27,8 @@ _RELATION_WORDS = {
     "rounding": "only by rounding",
 }
 
+_PAIRS = "float4_e2m1fn_x2"  # two values an element, so its shape means something else
+
 _Pair = tuple[TensorRecord, TensorRecord]
 
 
@@ -52,10 +54,10 @@ def diff(a: Any, b: Any, *, executor: Executor | None = None, progress: Progress
     status[(frame["differing"] > 0).to_numpy()] = "changed"
     frame.insert(0, "status", status)
     frame["relation"], frame["differing"] = frame["relation"].fillna(""), frame["differing"].astype("Int64")
+    sides = {"a": _describe(first, left, keys), "b": _describe(second, right, keys)}
     for name in ("shape", "dtype"):
-        for side, checkpoint, records in (("a", first, left), ("b", second, right)):
-            described = (_describe(name, records.get(key), checkpoint.records.get(key)) for key in keys)
-            frame[f"{name}_{side}"] = pd.Series(np.fromiter(described, object), index, object)
+        for side, described in sides.items():
+            frame[f"{name}_{side}"] = pd.Series(described[name], index, object)
     frame.loc[_transposed(frame, left, right, executor, progress), "relation"] = "transposed"
     return frame
 
@@ -96,17 +98,19 @@ def _status(a: TensorRecord | None, b: TensorRecord | None) -> str:
     """What the index tells: "same" stands until the values are read."""
     if a is None or b is None:
         return "added" if a is None else "removed"
-    holds_pairs = {record.dtype == "float4_e2m1fn_x2" for record in (a, b)}
-    return "same" if a.shape == b.shape and len(holds_pairs) == 1 else "reshaped"
+    return "same" if a.shape == b.shape and (a.dtype == _PAIRS) == (b.dtype == _PAIRS) else "reshaped"
 
 
-def _describe(name: str, compared: TensorRecord | None, stored: TensorRecord | None) -> object:
-    if compared is None or stored is None:
-        return None
-    if name == "shape":
-        return compared.shape
-    dtype = stored.encoding.name if stored.encoding else stored.dtype
-    return dtype if compared is stored else f"{dtype}, dequantized"
+def _describe(checkpoint: Checkpoint, compared: Mapping[str, TensorRecord], keys: list[str]) -> dict[str, np.ndarray]:
+    """One side's shape and dtype for each key, or None where it lacks the key."""
+    rows = checkpoint.frame.index.get_indexer(keys)
+    columns = {name: np.append(checkpoint.frame[name].to_numpy(object), None) for name in ("shape", "dtype")}
+    for key in checkpoint.quantized:
+        if compared[key] is not checkpoint.records[key]:
+            row = checkpoint.frame.index.get_loc(key)
+            columns["shape"][row] = compared[key].shape
+            columns["dtype"][row] += ", dequantized"
+    return {name: column[rows] for name, column in columns.items()}
 
 
 @np.errstate(all="ignore")

@@ -70,8 +70,7 @@ def findings(
         *_duplicates(checkpoint, distinct, executor, progress),
         *(
             (key, "unread", WARNING, "Has no values: it is on the meta device.")
-            for key in checkpoint
-            if key not in stats.index
+            for key in checkpoint.frame.index.difference(stats.index, sort=False)
         ),
     ]
     rows.sort(key=lambda row: SEVERITIES.index(row[2]))
@@ -179,7 +178,7 @@ def _duplicates(
     table = table[
         table["role"].isin(_LEARNT) & (table["min"] < table["max"]) & (table["numel"] >= _FEWEST_TO_DUPLICATE)
     ]
-    role_of, kind_of = table["role"].to_dict(), table["kind"].to_dict()
+    role_of, kind_of = table["role"], table["kind"]
     for first, *copies in find_duplicates(checkpoint, table, executor, progress):
         has_embedding = any(kind_of[key] == EMBEDDING for key in (first, *copies))
         for key in copies:

@@ -7,14 +7,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
+from itertools import chain, pairwise
 
 import msgspec
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ckpt_widgets.core.blobs import Blob, ComputedBlob
 from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY, as_bytes
 from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.core.tasks import Progress, run_tasks
 from ckpt_widgets.core.values import open_values, read_array, split_rows
 from ckpt_widgets.core.wording import counted, listed
@@ -53,9 +57,10 @@ def map_pieces(
 
     Returns the rows in order, and the first row of each whole. `progress` counts bytes.
     """
-    sizes = [sum(record.nbytes for record in whole) for whole in wholes]
-    done, total = 0, sum(sizes)
-    batches, batch_sizes, starts = _make_batches(wholes, sizes, max(TASK_BYTES, total // _MAX_TASKS))
+    with gc_paused():
+        sizes = [sum([record.nbytes for record in whole]) for whole in wholes]
+        done, total = 0, sum(sizes)
+        batches, batch_sizes, starts = _make_batches(wholes, sizes, max(TASK_BYTES, total // _MAX_TASKS))
     if progress:
         progress(0, total)
     results: dict[int, np.ndarray] = {}
@@ -68,29 +73,23 @@ def map_pieces(
     return np.concatenate([results[position] for position in range(len(batches))]), np.array(starts)
 
 
-def group_small(pieces: Sequence[Piece]) -> tuple[list[tuple[list[int], list[np.ndarray]]], list[int]]:
-    """Read the small pieces, those of one size and dtype as the rows of one array for each side.
+def group_small(pieces: Sequence[Piece]) -> tuple[list[tuple[list[int], tuple[np.ndarray, ...]]], list[int]]:
+    """Read the small pieces, those of one shape and dtype as the rows of one array for each side.
 
     Returns each group's positions and arrays, and the positions of the large pieces, which are left unread.
     """
-    groups: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
-    large = []
+    groups: defaultdict[tuple[Shape, str, str], list[int]] = defaultdict(list)
     for position, piece in enumerate(pieces):
-        if piece[0].nbytes > SMALL_BYTES or piece[-1].nbytes > SMALL_BYTES:
-            large.append(position)
+        groups[piece[0].shape, piece[0].dtype, piece[-1].dtype].append(position)
+    small, large = [], []
+    for positions in groups.values():
+        if max(record.nbytes for record in pieces[positions[0]]) > SMALL_BYTES:
+            large += positions
         else:
-            groups[piece[0].numel, piece[0].dtype, piece[-1].dtype].append(position)
-    small = [pieces[position] for positions in groups.values() for position in positions]
-    sides = [iter(_read_small(records)) for records in zip(*small, strict=True)]
-
-    def stack(side: Iterator[memoryview], height: int, record: TensorRecord) -> np.ndarray:
-        joined = bytearray().join([next(side) for _ in range(height)])
-        return np.frombuffer(joined, NUMPY[record.dtype]).reshape(height, record.numel)
-
-    return [
-        (positions, [stack(side, len(positions), each) for side, each in zip(sides, pieces[positions[0]], strict=True)])
-        for positions in groups.values()
-    ], large
+            small.append(positions)
+    sides = range(len(pieces[0]))
+    arrays = [_read_small([[pieces[position][side] for position in each] for each in small]) for side in sides]
+    return list(zip(small, zip(*arrays, strict=True), strict=True)), sorted(large)
 
 
 def _make_batches(wholes: Sequence[Piece], sizes: list[int], limit: int) -> tuple[list[Batch], list[int], list[int]]:
@@ -123,29 +122,45 @@ def _cut(whole: Piece, limit: int) -> Iterable[tuple[Piece, int]]:
     return [(piece, piece[0].numel * width) for piece in pieces]
 
 
-def _read_small(records: Sequence[TensorRecord]) -> list[memoryview]:
-    """The C-order bytes of each record. Neighbours in a file share one read."""
-    found = [memoryview(b"")] * len(records)
-    by_blob: defaultdict[Blob | None, list[tuple[int, int, int]]] = defaultdict(list)
-    for row, record in enumerate(records):
-        if nbytes := record.nbytes:
-            by_blob[record.blob].append((record.position, nbytes, row))
-    for places in by_blob.values():
-        with open_values(records[places[0][2]]) as reader:
-            runs: list[list[tuple[int, int, int]]] = []
-            end = -_LARGEST_GAP - 1
-            for position, nbytes, row in sorted(places):
-                if not records[row].is_contiguous:
-                    found[row] = as_bytes(read_array(records[row], reader)).data
-                    continue
-                if position > end + _LARGEST_GAP:
-                    runs.append([])
-                end = max(end, position + nbytes)
-                runs[-1].append((position, position + nbytes, row))
-            for run in runs:
-                base = run[0][0]
-                data = memoryview(bytearray(max(stop for _, stop, _ in run) - base))
-                reader.read_into(base, data)
-                for start, stop, row in run:
-                    found[row] = data[start - base : stop - base]
-    return found
+def _read_small(groups: list[list[TensorRecord]]) -> list[np.ndarray]:
+    """For each group of like records, an array with a row for each. Neighbours in a file share one read."""
+    if not groups:
+        return []
+    records, heights = list(chain.from_iterable(groups)), [len(group) for group in groups]
+    sizes = np.repeat([group[0].nbytes for group in groups], heights)
+    starts = np.array([record.position for record in records], np.int64)
+    by_blob: defaultdict[Blob | None, list[int]] = defaultdict(list)
+    for row in np.flatnonzero(sizes).tolist():
+        by_blob[records[row].blob].append(row)
+
+    data, places = bytearray(), np.zeros(len(records), np.int64)  # where each record's bytes are in `data`
+    for rows in by_blob.values():
+        with open_values(records[rows[0]]) as reader:
+            packed = []
+            for row in rows:
+                if records[row].is_contiguous:
+                    packed.append(row)
+                else:
+                    places[row] = len(data)
+                    data += as_bytes(read_array(records[row], reader)).data
+            for run, start, stop in _runs(np.array(packed, int), starts, sizes):
+                places[run] = starts[run] + (len(data) - start)
+                data += reader.read(start, stop - start)
+
+    buffer, arrays = np.frombuffer(data, np.uint8), []
+    for group, offsets in zip(groups, np.split(places, np.cumsum(heights)[:-1]), strict=True):
+        stacked = sliding_window_view(buffer, group[0].nbytes)[offsets]
+        arrays.append(stacked.reshape(-1).view(NUMPY[group[0].dtype]).reshape(len(group), group[0].numel))
+    return arrays
+
+
+def _runs(rows: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Iterator[tuple[np.ndarray, int, int]]:
+    """The rows that lie close together, with the bytes at which each run starts and stops."""
+    if len(rows) == 1:  # as for each tensor of a model in memory
+        yield rows, int(starts[rows[0]]), int(starts[rows[0]] + sizes[rows[0]])
+    elif len(rows):
+        rows = rows[starts[rows].argsort()]
+        firsts, reach = starts[rows], np.maximum.accumulate(starts[rows] + sizes[rows])
+        breaks = np.flatnonzero(firsts[1:] > reach[:-1] + _LARGEST_GAP) + 1
+        for first, stop in pairwise([0, *breaks.tolist(), len(rows)]):
+            yield rows[first:stop], int(firsts[first]), int(reach[stop - 1])

@@ -32,12 +32,11 @@ def compare_records(
     """A row of figures for each pair of tensors of one shape."""
     if not pairs:
         return np.empty((0, len(_NOTHING)))
-    return _merge(*map_pieces(_compare_batch, [_in_reading_order(*pair) for pair in pairs], executor, progress))
+    ordered = [pair if pair[0].is_contiguous and pair[1].is_contiguous else _in_reading_order(*pair) for pair in pairs]
+    return _merge(*map_pieces(_compare_batch, ordered, executor, progress))
 
 
 def _in_reading_order(a: TensorRecord, b: TensorRecord) -> Piece:
-    if a.is_contiguous and b.is_contiguous:
-        return a, b
     order = strides.storage_order(a.strides)
     if order != strides.storage_order(b.strides):  # strips across the longest axis have the fewest gaps
         order = tuple(sorted(order, key=lambda axis: -a.shape[axis]))
