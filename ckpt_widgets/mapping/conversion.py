@@ -43,7 +43,6 @@ class Conversion:
     records: Tensors = field(default_factory=dict)
     sources: dict[str, tuple[str, ...]] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # tied keys that the source left out too, to the key kept
-    unchanged: list[str] = field(default_factory=list)
     renamed: list[str] = field(default_factory=list)
     transformed: list[str] = field(default_factory=list)
     cast: list[str] = field(default_factory=list)
@@ -156,10 +155,11 @@ def _classify(result: Conversion, plan: Plan, kept: np.ndarray, keys: list[str])
     for id, key, is_transformed in zip(kept.tolist(), keys, has_ops.tolist(), strict=True):
         if id in plan.verdict.filler:
             result.tied.append(key)
-        elif is_transformed:
+            continue
+        if key not in result.sources[key]:
+            result.renamed.append(key)
+        if is_transformed:
             result.transformed.append(key)
-        else:
-            (result.unchanged if result.sources[key] == (key,) else result.renamed).append(key)
 
 
 def _fill(result: Conversion, plan: Plan, keys: list[str], missing: str | None) -> None:
@@ -195,8 +195,8 @@ def _check_quantized(result: Conversion, plan: Plan, kept: np.ndarray, keys: Seq
             ]
             if lost := [name for role, name in helpers if is_essential(role) and name not in present]:
                 raise CheckpointError(
-                    f'{key} is quantized ({group.role.scheme}), and unexpected="drop" would part it from {listed(lost)}. '
-                    "Fold the scales into it with a rule such as ^ | dequantize, or keep them."
+                    f'{key} is quantized ({group.role.scheme}), and unexpected="drop" would part it from '
+                    f"{listed(lost)}. Keep the scales, or fold them into it with the rule ^ | dequantize."
                 )
     return packed
 

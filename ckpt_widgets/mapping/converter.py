@@ -4,8 +4,9 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
-from importlib import import_module
+from copy import copy
 from typing import TYPE_CHECKING, Any
+from weakref import WeakMethod
 
 import pandas as pd
 
@@ -22,9 +23,11 @@ if TYPE_CHECKING:
     import torch
 
     from ckpt_widgets.mapping.export import ExportReport
-    from ckpt_widgets.mapping.merge import Merge
+    from ckpt_widgets.mapping.merge import Merge, MergeReport
+    from ckpt_widgets.mapping.verify.report import Verification
 
 _NOTABLE_ROUNDING_LOSS = 0.1
+_NOT_FOR_WORKERS = ("_planner", "_plan", "_warned_of", "_merge", "_adapter_options", "_watchers")
 
 
 class Converter:
@@ -59,15 +62,21 @@ class Converter:
         named = {"source2target_rule": hooks.rename, "transfer_weight": hooks.transfer, **hooks.functions}
         if wrong := [name for name, hook in named.items() if hook is not None and not callable(hook)]:
             raise CheckpointError(f"{wrong[0]} must be a function, not {type(named[wrong[0]]).__name__}.")
+        options = {"adapter": adapter, "adapter_scale": adapter_scale, "adapter_layout": adapter_layout}
+        self._adapter_options = {name: value for name, value in options.items() if value is not None}
+        self._adapter_options |= {"adapter_rules": adapter_rules} if adapter_rules else {}
         self._merge: Merge | None = None
         if adapter is not None:
-            self._merge = import_module("ckpt_widgets.mapping.merge").merge_adapter(
+            from ckpt_widgets.mapping.merge import merge_adapter
+
+            self._merge = merge_adapter(
                 as_checkpoint(source), adapter, scale=adapter_scale, rules=adapter_rules, layout=adapter_layout
             )
         self._planner = Planner(self._merge.checkpoint if self._merge else source, target, hooks)
         self._planner.source_object = source
         self._plan: Plan | None = None
         self._warned_of: Plan | None = None
+        self._watchers: list[WeakMethod[Callable[[], None]]] = []
         self.rules = text
 
     def source2target_rule(self, key: str) -> Any:
@@ -96,6 +105,9 @@ class Converter:
         text = read_rules(rules)
         self._planner.parse(text)
         self._rules = text
+        for watcher in self._watchers:
+            if method := watcher():
+                method()
 
     @property
     def plan(self) -> pd.DataFrame:
@@ -132,7 +144,7 @@ class Converter:
         `missing` is "skip" or "target", `unexpected` is "drop" or "keep", and `dtype` is "target" or a floating dtype.
         """
         conversion = self._convert(missing, unexpected, dtype)
-        report = self._merge.report(self._merged_dtype(conversion)) if self._merge else None
+        report = self._merge_report(conversion)
         if report and report.rounding_loss > _NOTABLE_ROUNDING_LOSS:
             warnings.warn(" ".join(report.notes), CheckpointWarning, stacklevel=2)
         return conversion.state_dict()
@@ -157,34 +169,62 @@ class Converter:
         from ckpt_widgets.mapping.export import export_tensors
 
         conversion = self._convert(missing, unexpected, dtype)
-        notes = self._merge.report(self._merged_dtype(conversion)).notes if self._merge else []
         transformed = {*conversion.transformed, *conversion.cast}.difference(conversion.filled, conversion.tied)
-        if conversion.aliases:
-            options["metadata"] = conversion.aliases | dict(options.get("metadata") or {})
         return export_tensors(
             conversion.records,
             path,
             source=self.source,
             target=self.target,
-            renamed=sum(key not in transformed for key in conversion.renamed),
+            renamed=len(conversion.renamed),
             transformed=len(transformed),
             dropped=len(conversion.dropped),
             filled=len(conversion.filled),
-            notes=[*notes, *conversion.warnings],
+            notes=conversion.warnings,
+            merge=self._merge_report(conversion),
+            aliases=conversion.aliases,
             overwrite=overwrite,
             max_shard_size=max_shard_size,
             executor=executor,
             **options,
         )
 
-    def verify(self, source_model: Any, target_model: Any, example_inputs: Any, **options: Any) -> Any:
-        """Run both models, the target with the converted weights, and report the first layer that diverges."""
-        verify = import_module("ckpt_widgets.mapping.verify").verify
-        return verify(self, source_model, target_model, example_inputs, **options)
+    def verify(
+        self,
+        source_model: Any,
+        target_model: Any,
+        example_inputs: Any = None,
+        *,
+        target_inputs: Any = None,
+        isolate: bool = False,
+        tolerance: float | None = None,
+        repair: bool = True,
+    ) -> "Verification":
+        """Run both models, the target with the converted weights, and report the first layer that diverges.
+
+        `source_model` may be the path of a file from `record_outputs`.
+        """
+        from ckpt_widgets.mapping.verify.verification import verify
+
+        return verify(
+            self,
+            source_model,
+            target_model,
+            example_inputs=example_inputs,
+            target_inputs=target_inputs,
+            isolate=isolate,
+            tolerance=tolerance,
+            repair=repair,
+        )
 
     def __repr__(self) -> str:
         onto = "" if self.target is None else f" onto {self.target.name}"
         return f"<Converter {self.source.name}{onto}: {counted(len(self._planner.parse(self._rules)), 'rule')}>"
+
+    def __copy__(self) -> "Converter":
+        """A converter whose rules are its own, on the same open checkpoints."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _watchers=[])
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """A subclass's hook travels to a worker with its object, which must not drag both checkpoints along."""
@@ -194,16 +234,14 @@ class Converter:
         return None if getattr(type(self), name) is getattr(Converter, name) else getattr(self, name)
 
     def _convert(self, missing: str | None, unexpected: str | None, dtype: Any) -> Conversion:
-        unrounded = self._merge.wide.records if self._merge else None
+        unrounded = self._merge.wide.records if self._merge and dtype is not None else None
         return convert(plan_of(self), missing=missing, unexpected=unexpected, dtype=dtype, unrounded=unrounded)
 
-    def _merged_dtype(self, conversion: Conversion) -> str | None:
-        if conversion.dtype != "target":
-            return conversion.dtype
-        return conversion.records[conversion.cast[0]].dtype if conversion.cast else None
-
-
-_NOT_FOR_WORKERS = ("_planner", "_plan", "_warned_of", "_merge")
+    def _merge_report(self, conversion: Conversion) -> "MergeReport | None":
+        dtype = conversion.dtype
+        if dtype == "target":
+            dtype = conversion.records[conversion.cast[0]].dtype if conversion.cast else None
+        return self._merge.report(dtype) if self._merge else None
 
 
 def planner_of(converter: Converter) -> Planner:
@@ -216,3 +254,15 @@ def plan_of(converter: Converter, *, wait: bool = True) -> Plan:
     if plan is None or plan.text != text or plan.pending:
         plan = converter._plan = converter._planner.plan(text, wait=wait)
     return plan
+
+
+def with_rules(converter: Converter, rules: str) -> Converter:
+    """A twin with other rules, which shares the open checkpoints and the hooks."""
+    twin = copy(converter)
+    twin.rules = rules
+    return twin
+
+
+def watch_rules(converter: Converter, method: Callable[[], None]) -> None:
+    """Call a bound method whenever the rules are set, for as long as its object lives."""
+    converter._watchers = [*(each for each in converter._watchers if each()), WeakMethod(method)]

@@ -85,13 +85,14 @@ def _unused(group: Group, used: np.ndarray) -> Iterator[Group]:
         yield group.only(rows)
 
 
-def kept_helpers(groups: list[Group], source: Side) -> np.ndarray:
-    """For each source key that is a helper, the position of a group that keeps it, or -1."""
-    landing = np.full(len(source.keys), -1)
+def kept_helpers(groups: list[Group], source: Side) -> tuple[np.ndarray, np.ndarray]:
+    """For each source key that is a helper, the position of a group that keeps it (or -1), and its row there."""
+    landing, rows = np.full(len(source.keys), -1), np.zeros(len(source.keys), np.int64)
     for position, group in enumerate(groups):
         if group.role.is_helper and not group.is_dropped:
-            landing[group.sources(np.arange(group.count))] = position
-    return landing
+            sources = group.sources(np.arange(group.count))
+            landing[sources], rows[sources] = position, np.arange(group.count)[:, None]
+    return landing, rows
 
 
 def essential_helpers(group: Group, source: Side) -> np.ndarray:
@@ -103,7 +104,7 @@ def essential_helpers(group: Group, source: Side) -> np.ndarray:
 def with_parted_weights_failing(groups: list[Group], source: Side) -> list[Group]:
     if not source.checkpoint.quantized:
         return groups
-    landing, checked = kept_helpers(groups, source), list[Group]()
+    landing, checked = kept_helpers(groups, source)[0], list[Group]()
     for group in groups:
         if not group.role.scheme or group.is_dropped or group.fault:
             checked.append(group)

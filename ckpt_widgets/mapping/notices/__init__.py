@@ -2,11 +2,27 @@
 
 from typing import TYPE_CHECKING
 
-from ckpt_widgets.mapping.notices.base import Notice
+from ckpt_widgets.mapping.notices import layouts, rule_text, values
+from ckpt_widgets.mapping.notices.base import Notice, results_of
 
 if TYPE_CHECKING:
     from ckpt_widgets.mapping.plan import Plan
 
+_CHECKS = (
+    rule_text.unmatched,
+    rule_text.swaps,
+    rule_text.guessed_sizes,
+    layouts.transposed_twice,
+    layouts.squares,
+    layouts.fused_orders,
+    layouts.uneven_stacks,
+    values.norm_offsets,
+    values.integer_casts,
+    values.parted_scales,
+    layouts.target_keys,
+)
+
 
 def find_notices(plan: "Plan") -> list[Notice]:
-    return []
+    results = results_of(plan)
+    return [notice for check in _CHECKS for notice in check(plan, results)]

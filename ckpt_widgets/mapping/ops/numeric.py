@@ -4,7 +4,6 @@ import math
 from abc import abstractmethod
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from ckpt_widgets.core import strides
@@ -133,12 +132,12 @@ class Cast(Elementwise):
         return _fitted(self, exact, exact, self.dtype)
 
     def inverse(self, source: Spec) -> Op:
-        if not _holds_every_value(self.dtype, source.dtype):
+        if not holds_every_value(self.dtype, source.dtype):
             raise NoInverseError(f"{self.dtype} cannot hold every {source.dtype} value")
         return Cast(source.dtype)
 
 
-def _holds_every_value(wide: str, narrow: str) -> bool:
+def holds_every_value(wide: str, narrow: str) -> bool:
     if wide == narrow or narrow == "bool":
         return True
     if not is_floating(narrow):
@@ -146,6 +145,8 @@ def _holds_every_value(wide: str, narrow: str) -> bool:
         return bool(np.can_cast(NUMPY[narrow], NUMPY[wide])) and not is_inexact and NUMPY[wide].kind in "iufc"
     if not is_floating(wide):
         return False
+    import ml_dtypes
+
     big, small = ml_dtypes.finfo(NUMPY[wide]), ml_dtypes.finfo(NUMPY[narrow])
     return bool(big.nmant >= small.nmant and big.maxexp >= small.maxexp and ITEMSIZE[wide] > ITEMSIZE[narrow])
 
@@ -168,7 +169,7 @@ class Arithmetic(Elementwise):
         return f"{self.word} {repr(self.number).removesuffix('.0')}"
 
     def plan(self, source: Spec) -> Spec:
-        is_whole = NUMPY[source.dtype].kind in "iu"
+        is_whole = "int" in source.dtype
         if source.dtype in ("bool", *_BITS_ONLY) or (is_whole and not self.number.is_integer()):
             raise OpError(f"{self} does not fit a tensor of {source.dtype}. Cast it first, or exclude it with where.")
         return source

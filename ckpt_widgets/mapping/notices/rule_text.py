@@ -1,0 +1,98 @@
+"""Rules that do not do what they seem to."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ckpt_widgets.mapping.engine.columns import Numbers
+from ckpt_widgets.mapping.engine.groups import Group
+from ckpt_widgets.mapping.language.patterns import SLOT, Match, Pattern, match_key
+from ckpt_widgets.mapping.notices.base import Notice, Result
+from ckpt_widgets.mapping.ops.parts import Split
+from ckpt_widgets.mapping.syntax import Rule
+
+if TYPE_CHECKING:
+    from ckpt_widgets.mapping.plan import Plan
+
+
+def unmatched(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+    for step in plan.steps:
+        if not step.hits:
+            cause = _why_unmatched(plan, step.rule, step.groups)
+            text = step.rule.pattern.field.text
+            yield Notice("unmatched", f"Line {step.rule.line} ({text}) matches no key.{cause}", step.rule.line)
+
+
+def _why_unmatched(plan: "Plan", rule: Rule, groups: list[Group]) -> str:
+    pattern, codes = rule.pattern, plan.planner.codes
+    alike = [group for group in groups if not group.is_dropped and pattern.may_match(group.template)]
+    if rule.conditions and any(_match(pattern, group, codes) for group in alike):
+        return " Its where excludes every key that the pattern finds."
+    if any(_match(pattern, group, codes) for group in plan.planner.source_side.groups):
+        return " A rule above has already renamed or dropped the keys that it would match."
+    if "#" in pattern.field.text and not pattern.is_regex:
+        return " For a number, write {i} in place of #."
+    if alike and not pattern.is_regex and not any(pattern.anchors) and pattern.signature is None:
+        return " A pattern matches whole segments; for part of one, add {*name}."
+    return ""
+
+
+def _match(pattern: Pattern, group: Group, codes: Numbers, row: int = 0) -> Match | None:
+    if pattern.is_regex:  # these keys are not those that it ran on, so it may be slow on each
+        return None
+    return match_key(pattern, group.key(codes, row)) if pattern.may_match(group.template) else None
+
+
+def swaps(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+    """`a -> b` and then `b -> a` leaves both called a."""
+    renaming = {step.rule.line for step in plan.steps if step.hits and _renames(step.rule)}
+    for step in plan.steps:
+        line = step.rule.line
+        if line not in renaming or len(step.hits) < 2 or min(renaming) == line:
+            continue
+        givers = {_giver(group, match, step.rule.pattern, plan.planner.codes) for group, match in step.hits}
+        if len(givers) > 1 and (giver := max(givers)) in renaming:
+            touched = tuple(each.group for each in results if giver in each.group.lines and line in each.group.lines)
+            message = (
+                f"Line {line} renames again the keys that line {giver} renamed, along with others that already had "
+                "that name. To swap names, use one rule, as in {a,b} -> {b,a}; otherwise put it first."
+            )
+            yield Notice("swap", message, line, groups=touched)
+
+
+def _renames(rule: Rule) -> bool:
+    return rule.template is not None and all(rule.template.spellings) and rule.pattern.spellings != [()]
+
+
+def _giver(group: Group, match: Match, pattern: Pattern, codes: Numbers) -> int:
+    """The line that wrote just what the pattern matches into the group's first key, or 0."""
+    row = 0
+    while (origin := group.origin) is not None:
+        earlier, row = origin.inputs[0], row if origin.rows is None else int(origin.rows[row, 0])
+        if origin.line and (earlier.template != group.template or SLOT in group.template):
+            if pattern.is_regex:
+                return 0
+            if not _match(pattern, earlier, codes, row):
+                old = earlier.template
+                is_all = old.startswith(match.before.template) and old.endswith(match.after.template)
+                return origin.line if is_all else 0
+        group = earlier
+    return 0
+
+
+def guessed_sizes(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+    for step in plan.steps:
+        line = step.rule.line
+        split = tuple(
+            each.group
+            for each in (results if step.guessed_sizes else [])
+            if any(
+                at == line and isinstance(op, Split) and (each.target < 0 or not op.sizes) for at, op in each.group.ops
+            )
+        )
+        if split:
+            lack = "There is no target" if plan.planner.target is None else "The target does not have its parts"
+            message = (
+                f"Line {line} splits evenly. {lack} to take the sizes from, and q, k and v differ under "
+                "grouped-query attention. To be sure, state them, as in split 0 4096 1024 1024."
+            )
+            yield Notice("even-split", message, line, groups=split)
