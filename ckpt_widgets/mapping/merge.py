@@ -14,7 +14,7 @@ from ckpt_widgets.analysis.lora import Adapter, Fit, Layout, fit_adapter, read_a
 from ckpt_widgets.analysis.lora.base import HEAD, Piece
 from ckpt_widgets.analysis.lora.config import CONFIG_FILE
 from ckpt_widgets.analysis.lora.layout import repeated
-from ckpt_widgets.analysis.lora.modules import ERROR, WARNING
+from ckpt_widgets.analysis.lora.modules import ERROR
 from ckpt_widgets.analysis.lora.placing import Patch, Placement
 from ckpt_widgets.analysis.lora.plain import weight_path
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
@@ -22,10 +22,12 @@ from ckpt_widgets.core.blobs import ArrayBlob
 from ckpt_widgets.core.dtypes import is_floating
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord, computed_record
+from ckpt_widgets.core.scan import stats_frame
 from ckpt_widgets.core.values import read_array
-from ckpt_widgets.core.wording import counted
+from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.dequantize import dequantized
+from ckpt_widgets.mapping.conversion import convert
 from ckpt_widgets.mapping.merge_values import merged_values, rounding_error, wide_dtype
 
 _ELEMENTS_TO_MEASURE = 2**27
@@ -72,7 +74,7 @@ class Merge:
         """`dtype` is what the merged weights are written in, if not the base's."""
         fit, patched = self._fit, [change for change in self._changes if change.patches]
         notes = [f"Merged {counted(len(fit.placements), 'module')} of {self.adapter.name}."]
-        notes += [f"{note.text}." for note in fit.notes[1:] if note.level == WARNING or fit.replacements]
+        notes += [f"{note.text}." for note in fit.notes[1:]]
         narrow = [each for each in patched if (dtype or each.dtype) not in ("float32", "float64")]
         sample = narrow[:: sum(each.weight.numel for each in narrow) // _ELEMENTS_TO_MEASURE + 1]
         sums = np.array([(0, 0), *(rounding_error(each.weight, each.patches, dtype or each.dtype) for each in sample)])
@@ -122,7 +124,7 @@ def merge_adapter(
         chosen = Layout(**layout or {})
     except TypeError as error:
         raise CheckpointError(f"adapter_layout takes order, orientation, shared and experts ({error}).") from error
-    parsed = read_adapter(with_rules(adapter, rules), chosen, base=base, scale=scale)
+    parsed = read_renamed(adapter, rules, chosen, base=base, scale=scale)
     fit = fit_adapter(parsed, base)
     causes = [note.text for note in fit.notes if note.level == ERROR] or _faults_in_values(parsed, fit)
     if causes:
@@ -132,21 +134,27 @@ def merge_adapter(
     return Merge(fit)
 
 
-def with_rules(adapter: Any, rules: str | Path) -> Checkpoint:
-    """The adapter under the keys that `rules` give, with its config."""
-    from ckpt_widgets.mapping.converter import Converter
+def read_renamed(
+    source: Any, rules: str | Path, layout: Layout, *, base: Checkpoint | None, scale: float | None
+) -> Adapter:
+    """The adapter under the keys that `rules` give. Its config still speaks of the old ones."""
+    from ckpt_widgets.mapping.converter import Converter, plan_of
 
-    original = as_checkpoint(adapter)
-    if not rules:
-        return original
-    records = Converter(original, rules=rules).checkpoint().records
-    return Checkpoint(replace(original.contents, groups={original.group: records}))
+    checkpoint, former_keys = as_checkpoint(source), {}
+    if rules:
+        conversion = convert(plan_of(Converter(checkpoint, rules=rules)))
+        former_keys = {key: sources[0] for key, sources in conversion.sources.items() if sources}
+        checkpoint = Checkpoint(replace(checkpoint.contents, groups={checkpoint.group: conversion.records}))
+    return read_adapter(checkpoint, layout, base=base, scale=scale, former_keys=former_keys)
 
 
 def _faults_in_values(adapter: Adapter, fit: Fit) -> list[str]:
     scan = scan_experts(adapter)
     if faults := [note.text for note in scan.notes if note.level == ERROR]:
         return faults
+    saved = stats_frame({each.source: each.record for each in fit.replacements if each.is_own_copy})
+    if spoilt := saved.index[saved["nan"] > 0].tolist():
+        return [f"There is NaN in {listed(spoilt)}"]
     changes_something = (
         scan.table["norm"][scan.table["matrix"] == "BA"].any()
         or any(module.keys.keys() & {"bias", "magnitude"} for module in adapter.modules)

@@ -32,14 +32,13 @@ class LoraExpertHeatmap(View, LoraSettings):
         if not self._panel.is_relevant():
             self._panel.close()
             self._panel.reading()  # raises, with what was looked for
+        self._panel.begin()
         super().__init__([self._panel], **options)
-        for name in SETTINGS:
-            traitlets.link((self._panel, name), (self, name))
 
     @property
     def frame(self) -> pd.DataFrame:
         """What `lora_experts` gives for the layout that is shown."""
-        return self._panel.reading().scan.frame
+        return self._panel.reading().scan.frame.copy()
 
     @property
     def summary(self) -> list[str]:
@@ -51,7 +50,7 @@ class LoraExpertHeatmap(View, LoraSettings):
     def fit(self) -> pd.DataFrame | None:
         """A row for each module and saved tensor: module, key (in the base), status, hint. None without a base."""
         fit = self._panel.reading().fit
-        return fit.frame if fit else None
+        return fit.frame.copy() if fit else None
 
     @property
     def converter(self) -> Converter:

@@ -15,7 +15,7 @@ from ckpt_widgets.analysis.lora import (
     Note,
     fit_adapter,
     has_experts,
-    read_adapter,
+    is_adapter,
     scan_experts,
 )
 from ckpt_widgets.analysis.lora.assumptions import layout_assumptions
@@ -30,13 +30,13 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.wording import format_bytes
 from ckpt_widgets.mapping.converter import Converter
-from ckpt_widgets.mapping.merge import with_rules
+from ckpt_widgets.mapping.merge import read_renamed
 from ckpt_widgets.widgets.base import Panel, answers
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.scope import Scope
 
 # Up to these, a scan is over before a progress bar could show; past the last, it waits to be asked.
-_INSTANT_TENSORS, _INSTANT_BYTES, _UNASKED_BYTES = 1000, 8 * 10**6, 4 * 10**9
+_INSTANT_TENSORS, _INSTANT_BYTES, _UNASKED_BYTES = 1000, 32 * 10**6, 4 * 10**9
 _MOST_NOTES = 200
 _READING = ("order", "orientation", "shared", "experts", "scale", "adapter_rules")
 
@@ -70,7 +70,7 @@ class Reading:
         bad = sum(
             int(((grid.flags > 0) & (grid.flags <= FLAGS.index(UNTRAINED))).sum()) for grid in self.grids.values()
         )
-        return (f"{bad:,}", ERROR if self.scan.notes[0].level == ERROR else "warning") if bad else None
+        return (f"{bad:,}", ERROR if self.scan.findings[0].level == ERROR else "warning") if bad else None
 
 
 class LoraPanel(Panel, LoraSettings):
@@ -88,15 +88,24 @@ class LoraPanel(Panel, LoraSettings):
         self.checkpoint_changed()
 
     def checkpoint_changed(self) -> None:
-        checkpoint = self.scope.checkpoint
         self._reading: Reading | None = None
-        self._error, self._is_relevant = "", has_experts(checkpoint)
+        self._error, self._is_relevant = "", has_experts(self.scope.checkpoint)
         self.jobs.pop("scan", None)
-        if self._is_relevant and len(checkpoint) <= _INSTANT_TENSORS and self._bytes_to_read() <= _INSTANT_BYTES:
+        if self._is_relevant and self._is_instant() and is_adapter(self.scope.checkpoint):
+            self.begin()
+
+    def begin(self) -> None:
+        """Scan now if that is quick, in the background if not, and not at all if it is long enough to ask first."""
+        if self._reading or self._error or "scan" in self.jobs:
+            return
+        if self._is_instant():
             try:
-                self.reading()
+                self._reading = self._read()
             except CheckpointError as error:
                 self._error = str(error)
+            self.changed()
+        elif not self._is_remote() and self._bytes_to_read() <= _UNASKED_BYTES:
+            self.scan()
 
     def reading(self) -> Reading:
         """Wait for the scan, or do it now. While a job runs, call it without the lock."""
@@ -122,7 +131,7 @@ class LoraPanel(Panel, LoraSettings):
 
     def first_screen(self) -> list[Request]:
         if self._reading is None:
-            return [("overview", {})] if self._error else []
+            return [("overview", {})] if self._error or "scan" in self.jobs else []
         view = {"across": next(iter(self._reading.grids)), "flagged_only": False}
         return [("overview", {}), ("picture", {**view, "metric": self.metric, "matrix": self.matrix})]
 
@@ -140,17 +149,15 @@ class LoraPanel(Panel, LoraSettings):
 
     @answers
     def overview(self) -> dict[str, Any]:
+        self.begin()
         if self._reading is None:
-            size = self._bytes_to_read()
-            if not self._error and "scan" not in self.jobs and size <= _UNASKED_BYTES:
-                self.scan()
-            return {"ready": False, "error": self._error, "size": format_bytes(self._bytes_to_read(remote=False))}
+            return {"ready": False, "error": self._error, "size": format_bytes(self._bytes_to_read())}
         scan, fit = self._reading.scan, self._reading.fit
         assumed = layout_assumptions(scan.adapter, fit.placements if fit else None)
         is_plain = scan.adapter.is_plain
         return {
             "ready": True,
-            "notes": _notes([note for note in scan.notes if not note.text.startswith("Read as")]),
+            "notes": _notes(scan.findings),
             "layout": assumed,
             "grids": list(self._reading.grids),
             "metrics": [(name, title) for name, title in METRICS.items() if not is_plain or name != "effective_rank"],
@@ -227,11 +234,10 @@ class LoraPanel(Panel, LoraSettings):
 
     def _read(self, progress: Progress | None = None) -> Reading:
         layout = Layout(self.order, self.orientation, self.shared, self.experts)
-        source = with_rules(self.scope.checkpoint, self.adapter_rules)
-        adapter = read_adapter(source, layout, base=self.base, scale=self.scale)
+        adapter = read_renamed(self.scope.checkpoint, self.adapter_rules, layout, base=self.base, scale=self.scale)
         scan = scan_experts(adapter, progress=progress)
         reading = Reading(scan, grids(scan), None if self.base is None else fit_adapter(adapter, self.base))
-        _ = reading.badge, scan.notes, reading.fit and reading.fit.notes  # here, not later under the lock
+        _ = reading.badge, scan.findings, reading.fit and reading.fit.notes  # here, not later under the lock
         return reading
 
     def _read_again(self) -> None:
@@ -239,14 +245,18 @@ class LoraPanel(Panel, LoraSettings):
             self.cancel_job("scan")
             self._export = None
             self.checkpoint_changed()
+            self.begin()
             self.changed()
 
-    def _bytes_to_read(self, *, remote: bool = True) -> float:
-        """With `remote`, a download counts as more than we ever read unasked."""
-        checkpoint = self.scope.checkpoint
-        if remote and "://" in checkpoint.name:
-            return float("inf")
-        records = checkpoint.records
+    def _is_instant(self) -> bool:
+        is_few = len(self.scope.checkpoint) <= _INSTANT_TENSORS and not self._is_remote()
+        return is_few and self._bytes_to_read() <= _INSTANT_BYTES
+
+    def _is_remote(self) -> bool:
+        return "://" in self.scope.checkpoint.name
+
+    def _bytes_to_read(self) -> int:
+        records = self.scope.checkpoint.records
         keys = list(filter(is_factor, records)) or [key for key in records if "exp" in key] or records
         return sum(records[key].nbytes for key in keys)
 

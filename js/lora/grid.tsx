@@ -6,7 +6,6 @@ import type { Cell, Picture } from "./types";
 const LABEL_PIXELS = 15;
 const FITTED_PIXELS = 400;
 const TALLEST_PIXELS = 12_000;
-const TICK_PIXELS = 22;
 
 /** Whether the rows are too many to label at the usual height. */
 export const isCrowded = (picture: Picture) => picture.rows.length * LABEL_PIXELS > FITTED_PIXELS;
@@ -15,6 +14,21 @@ export function cellName(picture: Picture, [id, column]: Cell): string {
   const label = picture.rows.find((row) => row.id === id)?.label ?? "";
   const number = picture.columns[column];
   return picture.across === "layer" ? label.replace("*", String(number)) : `${label} expert ${number}`;
+}
+
+function isFlagged({ flags, columns }: Picture, row: number): boolean {
+  return flags.subarray(row * columns.length, (row + 1) * columns.length).some(Boolean);
+}
+
+/** The rows whose labels there is room for. Flagged rows come first, so that a mark lies beside its own name. */
+function labelledRows(picture: Picture, rowHeight: number): number[] {
+  const all = picture.rows.map((_, at) => at);
+  const apart = Math.ceil(LABEL_PIXELS / rowHeight - 1e-6);
+  if (apart <= 1) return all;
+  const chosen: number[] = [];
+  for (const at of [...all.filter((at) => isFlagged(picture, at)), ...all])
+    if (chosen.every((other) => Math.abs(other - at) >= apart)) chosen.push(at);
+  return chosen.sort((a, b) => a - b);
 }
 
 interface GridProps {
@@ -31,11 +45,12 @@ export function Grid({ picture, isTall, picked, onPick }: GridProps) {
   const natural = rows.length * (rows.length <= 8 ? 28 : rows.length <= 18 ? 20 : LABEL_PIXELS);
   const height = Math.min(natural, isTall ? TALLEST_PIXELS : FITTED_PIXELS);
   const rowHeight = height / rows.length;
-  const labelEvery = Math.ceil(LABEL_PIXELS / rowHeight);
-  const tickEvery = 2 ** Math.max(0, Math.ceil(Math.log2((TICK_PIXELS * columns.length) / (width || 800))));
+  const tickPixels = 9 + 7 * String(columns.at(-1)).length;
+  const tickEvery = 2 ** Math.max(0, Math.ceil(Math.log2((tickPixels * columns.length) / (width || 800))));
   const scale = picture.is_diverging ? "diverging" : "sequential";
   const paint = useCallback(
-    (index: number) => (Number.isNaN(values[index]) ? (flags[index] === 1 ? "--nan" : "--background") : undefined),
+    (index: number) =>
+      Number.isNaN(values[index]) ? (flags[index] === 1 ? "--error-soft" : "--background") : undefined,
     [values, flags],
   );
   const noteShift = (event: MouseEvent | KeyboardEvent) => {
@@ -58,21 +73,16 @@ export function Grid({ picture, isTall, picked, onPick }: GridProps) {
         )}
       </div>
       <div class="lora-labels mono" style={{ height }}>
-        {rows.map(
-          (row, at) =>
-            at % labelEvery === 0 && (
-              <span
-                key={row.id}
-                title={row.name}
-                style={{
-                  height: rowHeight * labelEvery,
-                  lineHeight: `${labelEvery > 1 ? LABEL_PIXELS - 3 : rowHeight}px`,
-                }}
-              >
-                <bdi>{row.label}</bdi>
-              </span>
-            ),
-        )}
+        {labelledRows(picture, rowHeight).map((at, place, all) => (
+          <span
+            key={rows[at].id}
+            title={rows[at].name}
+            style={{ top: (at + 0.5) * rowHeight - (place + 0.5) * LABEL_PIXELS }}
+            class={all.length < rows.length && !isFlagged(picture, at) ? "muted" : ""}
+          >
+            <bdi>{rows[at].label}</bdi>
+          </span>
+        ))}
       </div>
       <div class="lora-plot" onClickCapture={noteShift} onKeyDownCapture={noteShift}>
         <Heatmap

@@ -139,6 +139,8 @@ def test_a_float8_base_is_dequantized_first():
         ({"q.lora_B.weight": torch.full((8, 2), torch.nan)}, {}, {}, "q.lora_B holds NaN"),
         ({"q.lora_B.weight": torch.zeros(8, 2)}, {}, {}, "would change nothing"),
         ({"embed.weight": torch.empty(0)}, {}, {"modules_to_save": ["embed"]}, "embed.weight: it is empty"),
+        ({"embed.weight": noise(4, 8) * torch.nan}, {}, {"modules_to_save": ["embed"]}, "NaN in embed.weight"),
+        ({"q.lora_magnitude_vector": torch.full((8,), torch.inf)}, {}, {}, "vector holds NaN or infinity"),
         ({}, {}, {"modules_to_save": ["embed"]}, "modules_to_save lists embed"),
         ({"stray": torch.ones(2)}, {}, {}, "stray: the base has no such tensor"),
         ({"q.dora_scale": torch.ones(8)}, {}, {}, "dora_scale"),
@@ -167,3 +169,10 @@ def test_a_merge_is_lazy_picklable_and_leaves_its_inputs_alone(tmp_path):
     torch.testing.assert_close(torch.from_numpy(values), weight + update(tensors, "q"))
     merged({"q.weight": weight}, tensors, adapter_scale=1)
     assert torch.equal(weight, base["q.weight"])
+
+
+def test_patterns_keep_their_modules_when_rules_rename_them(tmp_path):
+    tensors = pair(f"{PREFIX}transformer.h.0.q")
+    folder = save_adapter(tmp_path, tensors, alpha_pattern={"transformer.h.0.q": 20})
+    found = merged({"h.0.q.weight": torch.zeros(8, 8)}, folder, adapter_rules="transformer ->")
+    torch.testing.assert_close(found["h.0.q.weight"], 10 * update(tensors, f"{PREFIX}transformer.h.0.q"))

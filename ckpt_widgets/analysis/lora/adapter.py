@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,9 +34,17 @@ class Adapter:
 
 
 def read_adapter(
-    source: Any, layout: Layout | None = None, *, base: Checkpoint | None = None, scale: float | None = None
+    source: Any,
+    layout: Layout | None = None,
+    *,
+    base: Checkpoint | None = None,
+    scale: float | None = None,
+    former_keys: Mapping[str, str] | None = None,
 ) -> Adapter:
-    """It reads no values but `alpha` scalars. `scale` replaces every module's alpha / rank."""
+    """It reads no values but `alpha` scalars.
+
+    `scale` replaces every module's alpha / rank. `former_keys` has, for keys that were renamed, the file's own.
+    """
     if scale is not None and not (isinstance(scale, int | float) and math.isfinite(scale)):
         raise CheckpointError(f"The adapter's scale must be a finite number, usually alpha / rank, not {scale!r}.")
     checkpoint, layout = as_checkpoint(source), layout or Layout()
@@ -43,12 +52,12 @@ def read_adapter(
     with gc_paused():
         pairs = names.find_pairs(checkpoint.records)
         reader = _PairReader(checkpoint, config, layout, pairs, base)
-        modules = [reader.read(pair, scale) for pair in pairs] or list(plain_experts(checkpoint))
+        modules = [reader.read(pair, scale, former_keys or {}) for pair in pairs] or list(plain_experts(checkpoint))
     check_limit(checkpoint.name, "expert matrices", sum(module.count for module in modules), MAX_KEYS)
     return Adapter(checkpoint, config, layout, modules, scale is not None)
 
 
-def parameter_order(name: str) -> int:
+def _parameter_order(name: str) -> int:
     projection = names.projection_of(name)
     return names.PROJECTION_ORDER.index(projection) if projection in names.PROJECTION_ORDER else 2
 
@@ -70,7 +79,7 @@ class _PairReader:
         self._names_any_experts = any(names.names_experts(path) for path, _ in self._wrappers)
         self._expert_count = stated_expert_count(checkpoint) or (_count_experts(base) if base is not None else None)
 
-    def read(self, pair: names.PairKeys, scale: float | None) -> Module:
+    def read(self, pair: names.PairKeys, scale: float | None, former_keys: Mapping[str, str]) -> Module:
         path, depth = names.unwrap(pair.path)
         parameter = self._parameter(path, depth, pair.adapter)
         target = f"{path}.{parameter}" if parameter else path
@@ -79,8 +88,11 @@ class _PairReader:
             name += ".base_layer" * depth
         name = (name or "lora") + (f" ({pair.adapter})" if self._has_many_adapters else "")
         module = Module(pair.path, name, DENSE if expert is None else PER_EXPERT, pair.keys, first_expert=expert or 0)
-        module.parameter, module.adapter, module.is_embedding = parameter, pair.adapter, pair.is_embedding
-        module.stated_rank = self._config.rank(target)
+        module.parameter, module.is_embedding = parameter, pair.is_embedding
+        if former := names.find_pairs(former_keys[key] for key in pair.keys.values() if key in former_keys):
+            module.former_path = former[0].path
+        config_paths = module.config_paths(parameter)
+        module.stated_rank = self._config.rank(config_paths)
 
         factors = self._usable_factors(module)
         if _is_stacked(factors, pair, path):
@@ -96,7 +108,7 @@ class _PairReader:
         if len(set(module.ranks.values())) > 1 and not module.problem:
             a, b = (f"{pair.keys[role]} has rank {module.ranks[role]}" for role in "AB")
             module.problem = f"{a}, but {b}"
-        module.scale = scale if scale is not None else self._scale(module, target)
+        module.scale = scale if scale is not None else self._scale(module, config_paths)
         return module
 
     def _parameter(self, path: str, depth: int, adapter: str) -> str:
@@ -108,7 +120,7 @@ class _PairReader:
         takes_bare_names = not is_targeted_module and (wrappers > 1 or names.names_experts(path))
         found = {name for owner, name in self._targets if owner and f".{path}".endswith(f".{owner}")}
         found = found or {name for owner, name in self._targets if not owner and takes_bare_names}
-        ordered = sorted(found, key=lambda name: (parameter_order(name), name), reverse=True)
+        ordered = sorted(found, key=lambda name: (_parameter_order(name), name), reverse=True)
         return ordered[depth] if len(ordered) == wrappers > depth else ""
 
     def _usable_factors(self, module: Module) -> Views:
@@ -181,13 +193,13 @@ class _PairReader:
             module.views[role] = repeated(record, count) if is_shared else unfuse(record, role, count, layout.order)
         return True
 
-    def _scale(self, module: Module, target: str) -> float | None:
+    def _scale(self, module: Module, config_paths: list[str]) -> float | None:
         alpha = None
         if (key := module.keys.get("alpha")) is not None:
             if self._records[key].numel != 1 or self._records[key].blob is None:
                 return None
             alpha = float(read_array(self._records[key]).reshape(-1)[0].real)
-        return self._config.scale(target, module.rank, alpha)
+        return self._config.scale(config_paths, module.rank, alpha)
 
 
 def _fault(record: TensorRecord) -> str:

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -49,30 +49,40 @@ class _Patterns:
     """PEFT's `rank_pattern` or `alpha_pattern`: the first expression that matches the end of a path wins."""
 
     def __init__(self, values: Any, source: str) -> None:
-        entries = enumerate(values.items() if isinstance(values, Mapping) else ())
         self._source = source
-        self._literal: dict[str, tuple[int, Any]] = {}
-        self._expressions: list[tuple[str, tuple[int, Any]]] = []
-        for position, (pattern, value) in entries:
+        self._entries = list(values.items()) if isinstance(values, Mapping) else []
+        self._literal: dict[str, int] = {}
+        self._expressions: dict[int, regex.Pattern[str]] = {}
+        for position, (pattern, _) in enumerate(self._entries):
             if _LITERAL.fullmatch(pattern):
-                self._literal[pattern] = position, value
+                self._literal[pattern] = position
             else:
-                self._expressions.append((pattern, (position, value)))
+                with self._blaming(position):
+                    self._expressions[position] = regex.compile(rf"(.*\.)?({pattern})$")
 
-    def get(self, path: str, default: Any) -> Any:
-        segments = path.split(".") if self._literal else []
-        endings = (".".join(segments[start:]) for start in range(len(segments)))
-        found = [self._literal[ending] for ending in endings if ending in self._literal]
-        found += [entry for pattern, entry in self._expressions if self._matches(pattern, path)]
-        return min(found, key=lambda entry: entry[0])[1] if found else default
+    def get(self, paths: Sequence[str], default: Any) -> Any:
+        """The value for the first of a module's spellings that any pattern matches."""
+        for path in paths if self._entries else ():
+            segments = path.split(".")
+            endings = (".".join(segments[start:]) for start in range(len(segments)))
+            found = [self._literal[ending] for ending in endings if ending in self._literal]
+            for position, expression in self._expressions.items():
+                with self._blaming(position):
+                    if expression.match(path, timeout=_PATTERN_SECONDS):
+                        found.append(position)
+                        break
+            if found:
+                return self._entries[min(found)][1]
+        return default
 
-    def _matches(self, pattern: str, path: str) -> bool:
+    @contextmanager
+    def _blaming(self, position: int) -> Iterator[None]:
         try:
-            return bool(regex.match(rf"(.*\.)?({pattern})$", path, timeout=_PATTERN_SECONDS))
+            yield
         except (regex.error, TimeoutError) as error:
             raise CheckpointError(
-                f"The adapter config of {self._source} has the pattern {pattern!r}, which cannot be used ({error}). "
-                "Correct it in rank_pattern or alpha_pattern."
+                f"The adapter config of {self._source} has the pattern {self._entries[position][0]!r}, which cannot "
+                f"be used ({error}). Correct it in rank_pattern or alpha_pattern."
             ) from error
 
 
@@ -82,18 +92,18 @@ class AdapterConfig:
         self._ranks = _Patterns(values.get("rank_pattern"), source)
         self._alphas = _Patterns(values.get("alpha_pattern"), source)
 
-    def rank(self, path: str) -> int | None:
-        rank = _number(self._ranks.get(path, self.values.get("r")))
+    def rank(self, paths: Sequence[str]) -> int | None:
+        rank = _number(self._ranks.get(paths, self.values.get("r")))
         return int(rank) if rank and rank >= 1 and not self.changes_formula else None
 
-    def scale(self, path: str, rank: int, alpha: float | None = None) -> float | None:
+    def scale(self, paths: Sequence[str], rank: int, alpha: float | None = None) -> float | None:
         """The factor on BA, or None if nothing states it. `alpha` is the module's own, where the file has one."""
         if self.changes_formula or not rank:
             return None
         if alpha is None:
             if (stated := _number(self.values.get("scale"))) is not None:
                 return stated
-            alpha = _number(self._alphas.get(path, self.values.get("lora_alpha")))
+            alpha = _number(self._alphas.get(paths, self.values.get("lora_alpha")))
         if alpha is None or not math.isfinite(alpha):
             return None
         return alpha / (math.sqrt(rank) if self.values.get("use_rslora") in (True, "True", "true") else rank)

@@ -24,6 +24,7 @@ METRICS = {
     "mean": "Mean of non-zero values",
 }
 MATRICES = ("A", "B", "BA")
+_CLIPPED_SHARE = 0.002
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,8 @@ class Grid:
         finite = np.isfinite(values)
         healthy = finite & (self.flags == 0)
         shown = values[healthy if healthy.any() and metric not in COUNTS else finite]
-        low, high = (float(shown.min()), float(shown.max())) if shown.size else (0.0, 0.0)
+        tail = 0 if metric in COUNTS else _CLIPPED_SHARE
+        low, high = np.quantile(shown, [tail, 1 - tail], method="nearest").tolist() if shown.size else (0.0, 0.0)
         if metric == "mean":
             return -(limit := max(-low, high) or 1.0), limit
         if metric in ("min", "max") and low < high:

@@ -9,14 +9,15 @@ import numpy as np
 from ckpt_widgets.analysis.lora.layout import Views
 from ckpt_widgets.core.blobs import Blob, Reader
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.scan import fastest_row_stats
 from ckpt_widgets.core.statistics import FINITE, INF, MAX, MEAN, MIN, NAN, NORM, ZERO, as_reals, merge_stats, row_stats
 from ckpt_widgets.core.values import open_values, read_array, split_rows
 
 COUNTS = ("nan", "inf", "zero", "nonzero")
 FIGURES = (*COUNTS, "min", "max", "mean", "norm", "effective_rank")
 _COLUMN = {name: position for position, name in enumerate(FIGURES)}
-_BLOCK_ELEMENTS = 2**18
-_FACTOR_ELEMENTS = 2**21
+_BLOCK_ELEMENTS = 2**21
+_LARGE_ELEMENTS = 2**18
 _NOISE = 1e-13  # a squared singular value below this share of the largest is rounding error
 
 
@@ -32,7 +33,7 @@ def measure(batch: Batch) -> dict[str, np.ndarray]:
     parts: dict[str, list[np.ndarray]] = {}
     with _Readers() as readers, np.errstate(all="ignore"):
         for chunk in _chunks(batch.views):
-            if "W" in chunk[0] and chunk[0]["W"].numel > _BLOCK_ELEMENTS:
+            if "W" in chunk[0] and chunk[0]["W"].numel > _LARGE_ELEMENTS:
                 figures = {"W": _measure_large(chunk[0]["W"], readers)}
             else:
                 values = {role: np.concatenate([readers.read(views[role]) for views in chunk]) for role in chunk[0]}
@@ -91,7 +92,7 @@ class _Readers(ExitStack):
 def _chunks(modules: Sequence[Views]) -> Iterator[list[Views]]:
     """Runs of experts small enough to hold in float64."""
     each = sum(view.numel // view.shape[0] for view in modules[0].values())
-    step = max((_BLOCK_ELEMENTS if "W" in modules[0] else _FACTOR_ELEMENTS) // max(each, 1), 1)
+    step = max((_LARGE_ELEMENTS if "W" in modules[0] else _BLOCK_ELEMENTS) // max(each, 1), 1)
     if all(view.shape[0] == 1 for view in modules[0].values()):
         yield from (list(modules[start : start + step]) for start in range(0, len(modules), step))
         return
@@ -108,8 +109,18 @@ def _figures(stats: np.ndarray) -> np.ndarray:
 def _measure_large(view: TensorRecord, readers: _Readers) -> np.ndarray:
     """One expert's weight, a block at a time."""
     blocks = split_rows(view.in_storage_order(), _BLOCK_ELEMENTS)
-    parts = [row_stats(readers.read(block).reshape(1, -1), skip_zeros=True) for block in blocks]
+    parts = [_nonzero_stats(readers.read(block).reshape(1, -1)) for block in blocks]
     return _figures(merge_stats(np.concatenate(parts), np.zeros(1, int)))
+
+
+def _nonzero_stats(row: np.ndarray) -> np.ndarray:
+    """The fast loop counts zeros in, which is easily undone unless zero is the min or the max."""
+    stats = fastest_row_stats()(row)
+    if stats[0, MIN] == 0 or stats[0, MAX] == 0:
+        return row_stats(row, skip_zeros=True)
+    stats[:, MEAN] *= stats[:, FINITE] / (stats[:, FINITE] - stats[:, ZERO])
+    stats[:, FINITE] -= stats[:, ZERO]
+    return stats
 
 
 def _measure_update(values: dict[str, np.ndarray], factors: dict[str, np.ndarray]) -> np.ndarray:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ckpt_widgets.analysis.lora.layout import Views
+from ckpt_widgets.analysis.lora.names import unwrap
 
 DENSE, PER_EXPERT, STACKED, FUSED = "dense", "per-expert", "stacked", "fused"
 ERROR, WARNING, INFO = "error", "warning", "info"
@@ -30,7 +31,7 @@ class Module:
     stated_rank: int | None = None  # by the config
     ranks: dict[str, int] = field(default_factory=dict)  # of each factor
     parameter: str = ""  # the parameter that PEFT adapted, where it is not the module's weight
-    adapter: str = ""
+    former_path: str = ""  # before rules renamed it, which is how the config knows it
     is_embedding: bool = False
     shared: str = ""  # the role of the factor that all experts use
     turned: str = ""  # the roles of the factors that are stored transposed
@@ -39,6 +40,11 @@ class Module:
     @property
     def experts(self) -> range:
         return range(self.first_expert, self.first_expert + self.count)
+
+    def config_paths(self, parameter: str) -> list[str]:
+        """The spellings under which the config's patterns may know it."""
+        paths = (unwrap(path)[0] for path in filter(None, (self.former_path, self.path)))
+        return [f"{path}.{parameter}" if parameter else path for path in paths]
 
     @property
     def roles(self) -> tuple[str, ...]:

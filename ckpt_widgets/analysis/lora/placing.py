@@ -124,7 +124,7 @@ def _place(module: Module, adapter: Adapter, base: Base) -> Placement:
         return tried[fitting[0]].fail(AMBIGUOUS, hint)
     name = (fitting or candidates)[0]
     if not adapter.is_scale_given:
-        tried[name].scale = adapter.config.scale(f"{path}.{name}", module.rank)
+        tried[name].scale = adapter.config.scale(module.config_paths(name), module.rank)
     return tried[name]
 
 

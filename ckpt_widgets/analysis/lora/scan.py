@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 from ckpt_widgets.analysis.lora.adapter import Adapter
+from ckpt_widgets.analysis.lora.assumptions import layout_assumptions
 from ckpt_widgets.analysis.lora.flags import flag_experts
 from ckpt_widgets.analysis.lora.layout import Views
 from ckpt_widgets.analysis.lora.measure import COUNTS, FIGURES, Batch, measure
-from ckpt_widgets.analysis.lora.modules import DENSE, Module, Note
+from ckpt_widgets.analysis.lora.modules import DENSE, INFO, Module, Note
 from ckpt_widgets.analysis.lora.plain import weight_view
 from ckpt_widgets.analysis.lora.summary import summarize
 from ckpt_widgets.core.errors import CheckpointError
@@ -34,8 +35,14 @@ class ExpertScan:
         return self.table[_PUBLIC_COLUMNS].astype(dict.fromkeys(("expert", *COUNTS, "rank"), "Int64"))
 
     @cached_property
-    def notes(self) -> list[Note]:
+    def findings(self) -> list[Note]:
         return summarize(self.adapter, self.table)
+
+    @property
+    def notes(self) -> list[Note]:
+        """The findings, then the column order that they rest on, if any do."""
+        assumed = layout_assumptions(self.adapter)
+        return [*self.findings, Note(INFO, assumed.text)] if "order" in assumed.choices else self.findings
 
 
 def scan_experts(adapter: Adapter, *, executor: Executor | None = None, progress: Progress | None = None) -> ExpertScan:

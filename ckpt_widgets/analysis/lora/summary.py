@@ -7,12 +7,14 @@ import pandas as pd
 
 from ckpt_widgets.analysis.lora import names
 from ckpt_widgets.analysis.lora.adapter import Adapter
-from ckpt_widgets.analysis.lora.assumptions import layout_assumptions, may_hold_experts
+from ckpt_widgets.analysis.lora.assumptions import may_hold_experts
 from ckpt_widgets.analysis.lora.flags import DEAD, NON_FINITE, OUTLIER, UNTRAINED
 from ckpt_widgets.analysis.lora.modules import DENSE, ERROR, FUSED, INFO, STACKED, WARNING, Module, Note
 from ckpt_widgets.analysis.lora.plain import is_unpackable
 from ckpt_widgets.core.keys import format_ranges
+from ckpt_widgets.core.statistics import as_reals
 from ckpt_widgets.core.strides import classify
+from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted, listed
 
 _MOST_PROBLEMS = 10
@@ -27,6 +29,7 @@ def summarize(adapter: Adapter, table: pd.DataFrame) -> list[Note]:
     non_finite = flagged[flagged["flag"] == NON_FINITE]
     faults = [
         *_about_experts(adapter, non_finite, ERROR),
+        *_about_vectors(adapter),
         *problem_notes(adapter.modules),
         *_about_experts(adapter, flagged[flagged["flag"].isin([OUTLIER, DEAD])], WARNING),
     ]
@@ -110,6 +113,15 @@ def _predicate(fault: str, is_many: bool, ratios: list[float]) -> str:
     return f"{hold} {fault}"
 
 
+def _about_vectors(adapter: Adapter) -> Iterator[Note]:
+    """DoRA's magnitudes, biases and alphas have no cell in the heatmap, but a NaN in one spoils its module."""
+    records = adapter.checkpoint.records
+    keys = [key for module in adapter.modules for role, key in module.keys.items() if role not in ("A", "B", "W")]
+    bad = [key for key in keys if records[key].blob and not np.isfinite(as_reals(read_array(records[key]))).all()]
+    if bad:
+        yield Note(ERROR, f"{listed(bad)} {'hold' if len(bad) > 1 else 'holds'} NaN or infinity")
+
+
 def _about_untrained(table: pd.DataFrame) -> Iterator[Note]:
     untrained = table[(table["flag"] == UNTRAINED) & (table["matrix"] != "BA")]
     if untrained.empty:
@@ -135,8 +147,8 @@ def _about_memory(adapter: Adapter, non_finite: pd.DataFrame) -> Iterator[Note]:
     for verdict, keys in strided.items():
         yield Note(
             WARNING,
-            f"{listed(keys)} {'is' if len(keys) == 1 else 'are each'} {_VIEWS[verdict]}: code that reads the memory "
-            "in C order gets other values than indexing does. Call .contiguous() before passing the pointer",
+            f"{listed(keys)} {'is' if len(keys) == 1 else 'are each'} {_VIEWS[verdict]}: C code that takes its pointer "
+            "reads other values than indexing gives. Call .contiguous() first",
         )
     bad = [key for key in non_finite["key"].unique() if key]
     if bad and stacks and all(records[key].is_contiguous for key in bad):
@@ -154,8 +166,6 @@ def _about_settings(adapter: Adapter) -> Iterator[Note]:
         return
     usable = [module for module in adapter.modules if not module.problem]
     yield from rank_notes(adapter, WARNING)
-    if "order" in (assumed := layout_assumptions(adapter)).choices:
-        yield Note(INFO, assumed.text)
     if unsplit := [module.name for module in usable if may_hold_experts(module)]:
         yield Note(WARNING, f"{listed(unsplit)} may hold fused experts, but nothing says how many. Pass experts=")
     if adapter.config.changes_formula:

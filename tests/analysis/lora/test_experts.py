@@ -217,11 +217,14 @@ def test_a_pair_with_no_alpha_has_an_unknown_scale():
 @pytest.mark.parametrize("shape", [(12, 8), (600, 500)])
 def test_plain_experts_are_read_by_key_or_stacked(shape):
     weights = noise(6, *shape)
-    weights[2, 1, 1], weights[4] = torch.nan, 0
+    weights[2, 1, 1], weights[4], weights[0, 0], weights[1] = torch.nan, 0, 0, weights[1].relu()
     by_key = {f"mlp.experts.{e}.w1.weight": weights[e] for e in range(6)} | {"mlp.gate.weight": noise(6, 8)}
     for tensors, name in ((by_key, "mlp.experts.#.w1"), ({"mlp.experts.w1": weights}, "mlp.experts.w1")):
         assert flagged(tensors) == {(name, "W", "non-finite"): [2], (name, "W", "dead"): [4]}
         np.testing.assert_allclose(norms(tensors, "W"), weights.double().nan_to_num().flatten(1).norm(dim=1))
+        kept = [values[values != 0].double() for values in weights[:2]]
+        expected = [[len(values), values.min(), values.mean()] for values in kept]
+        np.testing.assert_allclose(cw.lora_experts(tensors)[["nonzero", "min", "mean"]][:2].to_numpy(float), expected)
 
 
 def test_quantized_experts_are_measured_with_their_scales():

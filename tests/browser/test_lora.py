@@ -1,0 +1,107 @@
+import re
+
+import torch
+from playwright.sync_api import expect
+from safetensors.torch import load_file, save_file
+
+import ckpt_widgets as cw
+from tests.analysis.lora.adapters import PREFIX, fused_with_nan_in_column_1, noise, pair, save_adapter
+
+INK = """(canvas, [x, y]) => {
+  const { data } = canvas.getContext("2d").getImageData(x * canvas.width - 4, y * canvas.height - 4, 8, 8);
+  return data.reduce((sum, value) => sum + value, 0);
+}"""
+
+
+def show(notebook, source, options="", widget="LoraExpertHeatmap"):
+    return notebook.show(f"import ckpt_widgets as cw; w = cw.{widget}({str(source)!r}, {options}); w")
+
+
+def place(row, expert):
+    return [(expert + 0.5) / 32, (row + 0.5) / 3]
+
+
+def click(widget, row, expert, **options):
+    canvas = widget.locator(".lora-plot .heatmap canvas")
+    box, (x, y) = canvas.bounding_box(), place(row, expert)
+    canvas.click(position={"x": x * box["width"], "y": y * box["height"]}, **options)
+
+
+def test_the_explorer_names_the_bad_experts_unasked(notebook, tmp_path):
+    widget = show(notebook, cw.samples.moe_lora(tmp_path), widget="CheckpointExplorer")
+    expect(widget.get_by_text("gate_lora_b: experts 17–24 hold NaN")).to_be_visible()
+    expect(widget.get_by_text("memory layout is not to blame")).to_be_visible()
+
+
+def test_flags_are_marked_and_an_expert_opens(notebook, tmp_path):
+    widget = show(notebook, cw.samples.moe_lora(tmp_path))
+    click(widget, 0, 18)
+    expect(widget.get_by_text("gate expert 18").last).to_be_visible()
+    expect(widget.get_by_text("None, as not all values are finite.")).to_be_visible()
+    marks = widget.locator(".lora-marks canvas")
+    assert [expert for expert in range(32) if marks.evaluate(INK, place(0, expert))] == list(range(17, 25))
+
+    for key in ("ArrowDown", "Enter"):
+        notebook.page.keyboard.press(key)
+    expect(widget.get_by_role("img", name="Singular values of BA")).to_be_visible()
+    expect(widget.get_by_text("bfloat16, transposed in the file")).to_be_visible()
+    assert notebook.accessibility_violations() == []
+
+
+def test_two_experts_show_where_storage_order_differs(notebook, tmp_path):
+    widget = show(notebook, cw.samples.moe_lora(tmp_path))
+    click(widget, 1, 3)
+    click(widget, 1, 18, modifiers=["Shift"])
+    second = widget.get_by_role("row").filter(has_text="[0, 1]")
+    expect(second).to_contain_text("≠")
+    widget.get_by_role("group", name="Factor").get_by_role("button", name="A").click()
+    expect(second).not_to_contain_text("≠")
+
+
+def test_the_metric_follows_both_sides_and_rows_filter(notebook, tmp_path):
+    widget = show(notebook, cw.samples.moe_lora(tmp_path))
+    widget.get_by_label("Metric").select_option(label="NaN count")
+    expect(widget.locator(".lora-title")).to_have_text("NaN count, A and B")
+    assert notebook.value("w.metric") == "nan"
+    notebook.run("w.metric = 'effective_rank'")
+    expect(widget.locator(".lora-title")).to_have_text("Effective rank, update BA")
+    widget.get_by_role("button", name="Flagged rows only").click()
+    expect(widget.locator(".lora-labels > span")).to_have_text(["gate", "down"])
+    widget.get_by_placeholder(re.compile("Search")).fill("down")
+    expect(widget.locator(".lora-labels > span")).to_have_text(["down"])
+
+
+def test_switching_the_order_moves_the_blame(notebook, tmp_path):
+    widget = show(notebook, fused_with_nan_in_column_1(tmp_path))
+    expect(widget.get_by_role("alert")).to_contain_text("expert 1 holds NaN")
+    widget.get_by_label("Column order").select_option(label="blocks, j // r")
+    expect(widget.get_by_role("alert")).to_contain_text("expert 0 holds NaN")
+
+
+def test_a_long_scan_fills_in_by_itself(notebook, tmp_path):
+    tensors = {f"layers.{layer}.experts.{e}.w1.weight": noise(8, 8) for layer in range(40) for e in range(32)}
+    tensors["layers.30.experts.7.w1.weight"] *= 0
+    save_file(tensors, tmp_path / "moe.safetensors")
+    widget = show(notebook, tmp_path / "moe.safetensors")
+    expect(widget.get_by_text("expert 7 is dead")).to_be_visible()
+    expect(widget.locator(".lora-labels > span:not(.muted)")).to_have_text(["layers.30.w1"])
+
+
+def test_mending_scaling_and_merging(notebook, tmp_path):
+    tensors, base, merged = pair(f"_orig_mod.{PREFIX}q"), tmp_path / "base.safetensors", tmp_path / "out.safetensors"
+    save_file({"q.weight": torch.zeros(8, 8)}, base)
+    merged.write_text("mine")
+    widget = show(notebook, save_adapter(tmp_path / "adapter", tensors, lora_alpha=None), f"base={str(base)!r}")
+    expect(widget.get_by_role("alert")).to_contain_text("0 of 1 module")
+    widget.get_by_role("button", name="Apply the rule").click()
+    expect(widget.get_by_text("A merge needs an explicit scale")).to_be_visible()
+    widget.get_by_label("Scale").press_sequentially("0.5")
+    notebook.page.keyboard.press("Enter")
+    widget.get_by_label("Folder or file").fill(str(merged))
+    widget.get_by_role("button", name="Merge and export").click()
+    expect(widget.get_by_text("exists already")).to_be_visible()
+    assert merged.read_text() == "mine"
+    widget.get_by_role("button", name="Replace").click()
+    expect(widget.get_by_text("Merged 1 module")).to_be_visible()
+    a, b = tensors.values()
+    torch.testing.assert_close(load_file(merged)["q.weight"], b @ a / 2)
