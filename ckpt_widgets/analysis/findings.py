@@ -17,6 +17,7 @@ from ckpt_widgets.core.kinds import EMBEDDING
 from ckpt_widgets.core.scan import stats_frame
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.wording import counted
+from ckpt_widgets.formats.derived_blobs import UnreadableBlob
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
 # Each finding, and what is said of one tensor and of several that have it.
@@ -28,7 +29,7 @@ FINDINGS = {
     "scale": ("is far off the scale of its siblings", "are far off the scale of their siblings"),
     "float16": ("would overflow float16", "would overflow float16"),
     "duplicate": ("duplicates another", "duplicate another"),
-    "unread": ("has no values", "have no values"),
+    "unread": ("cannot be read", "cannot be read"),
 }
 _FLOAT16_OVERFLOW = 65520  # the least magnitude that rounds to infinity
 _FEWEST_TO_DUPLICATE = 8  # fewer values than this agree by chance
@@ -41,8 +42,9 @@ _Finding = tuple[str, str, str, str]  # key, finding, severity, message
 def scan_readable(
     checkpoint: Checkpoint, *, executor: Executor | None = None, progress: Progress | None = None
 ) -> pd.DataFrame:
-    """The statistics of the tensors that have values."""
-    records = {key: record for key, record in checkpoint.records.items() if record.blob or not record.numel}
+    """The statistics of the tensors that can be read."""
+    left_out = _unreadable(checkpoint)
+    records = {key: record for key, record in checkpoint.records.items() if key not in left_out}
     return stats_frame(records, executor=executor, progress=progress)
 
 
@@ -68,10 +70,7 @@ def findings(
         *_scales(distinct),
         *_float16_overflows(distinct),
         *_duplicates(checkpoint, distinct, executor, progress),
-        *(
-            (key, "unread", WARNING, "Has no values: it is on the meta device.")
-            for key in checkpoint.frame.index.difference(stats.index, sort=False)
-        ),
+        *((key, "unread", WARNING, reason) for key, reason in _unreadable(checkpoint).items()),
     ]
     rows.sort(key=lambda row: SEVERITIES.index(row[2]))
     frame = pd.DataFrame(rows, columns=["key", "finding", "severity", "message"], dtype=object)
@@ -89,6 +88,15 @@ def summarize_findings(frame: pd.DataFrame) -> str:
     if clauses:
         return "; ".join(clauses) + "."
     return f"No alarms, and {counted(len(frame), 'note')}." if len(frame) else "No alarms."
+
+
+def _unreadable(checkpoint: Checkpoint) -> dict[str, str]:
+    """Why each such tensor cannot be read."""
+    return {
+        key: getattr(record.blob, "reason", "Has no values: it is on the meta device, or was saved from there.")
+        for key, record in checkpoint.records.items()
+        if (record.blob is None or isinstance(record.blob, UnreadableBlob)) and record.numel
+    }
 
 
 def _non_finite(

@@ -16,7 +16,7 @@ from ckpt_widgets.formats.contents import MAIN_GROUP, Contents
 from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, answers, page
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.static import table_html
-from ckpt_widgets.widgets.reading import bytes_to_read, finish_job, is_quick, reads_unasked
+from ckpt_widgets.widgets.reading import bytes_to_read, finish_job, ignored_facets, is_quick, reads_unasked
 
 if TYPE_CHECKING:
     from ckpt_widgets.mapping.converter import Converter
@@ -139,12 +139,13 @@ class DiffPanel(Panel):
         """The search applies to any key; the other filters know only the open checkpoint's."""
         if search := self.scope.filters.get("search"):
             frame = frame[match_keys(frame.index, search.value["text"], search.value["mode"])]
-        if self.scope.active("search") and not self._compared_rules:
-            frame = frame[frame.index.isin(self.scope.frame("search").index)]
+        ignored = "search", *ignored_facets(self.scope)
+        if self.scope.active(*ignored) and not self._compared_rules:
+            frame = frame[frame.index.isin(self.scope.frame(*ignored).index)]
         return frame
 
     def _filtered(self, frame: pd.DataFrame) -> tuple[pd.DataFrame, DiffTree]:
-        choice = self.scope.active(), self.status
+        choice = self.scope.active(*ignored_facets(self.scope)), self.status
         if self._tree is None or self._tree[0] != choice:
             frame = self._selected(frame)
             frame = frame[frame["status"] == self.status] if self.status else frame
@@ -169,4 +170,5 @@ def _converted(converter: "Converter", rules: str) -> Checkpoint:
     frame = plan.frame
     usable = ~frame["status"].isin(["error", "collision", "dropped", "missing"]) & (frame["sources"].map(len) > 0)
     rows = np.flatnonzero(usable)
-    return Checkpoint(Contents({MAIN_GROUP: dict(zip(plan.keys(rows), plan.records(rows), strict=True))}))
+    records = dict(zip(plan.keys(rows), plan.records(rows), strict=True))
+    return Checkpoint(Contents({MAIN_GROUP: records}, sidecars=converter.source.contents.sidecars))

@@ -10,9 +10,9 @@ from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, answers, page
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.static import table_html
-from ckpt_widgets.widgets.reading import bytes_to_read, finish_job, is_quick, reads_unasked
+from ckpt_widgets.widgets.reading import bytes_to_read, finish_job, ignored_facets, is_quick, reads_unasked
 
-_LABELS = {"nan": "NaN", "inf": "Inf", "zero": "all zero", "float16": "float16 overflow", "unread": "no values"}
+_LABELS = {"nan": "NaN", "inf": "Inf", "zero": "all zero", "float16": "float16 overflow", "unread": "unreadable"}
 
 
 def _label(finding: str) -> str:
@@ -84,7 +84,8 @@ class HealthPanel(Panel):
     @answers
     def statistics(self, by: str, descending: bool, start: int, stop: int) -> dict[str, Any]:
         stats = pd.DataFrame() if self.stats is None else self.stats
-        stats = stats[stats.index.isin(self.scope.selection.index)] if self.scope.filters else stats
+        if self.scope.filters:
+            stats = stats[stats.index.isin(self.scope.frame(*ignored_facets(self.scope)).index)]
         return page(
             stats.sort_values(by, ascending=not descending, kind="stable") if by in stats else stats, start, stop
         )
@@ -107,6 +108,7 @@ class HealthPanel(Panel):
     def _selected(self, *ignoring: str) -> pd.DataFrame:
         if self.findings is None:
             return pd.DataFrame(columns=["key", "finding"])
+        ignoring += tuple(ignored_facets(self.scope))
         if not self.scope.active(*ignoring):
             return self.findings
         return self.findings[self.findings["key"].isin(self.scope.frame(*ignoring).index)]

@@ -8,8 +8,10 @@ import pandas as pd
 
 from ckpt_widgets.analysis.dimensions import check_dimensions
 from ckpt_widgets.analysis.layout import check_c_indexing, describe_layouts, summarize_layouts
+from ckpt_widgets.core.wording import listed
 from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, answers, page
 from ckpt_widgets.widgets.base.panel import Request
+from ckpt_widgets.widgets.reading import ignored_facets
 
 _CHECKED_AT_ONCE = 2000  # tensors; for more, the tab's badge waits until the tab is opened
 
@@ -38,8 +40,9 @@ class LayoutPanel(Panel):
         layouts, dimensions = self._frames()
         return {
             "sentence": summarize_layouts(layouts),
+            "blame": self._blame(layouts),
             "views": int(_is_odd(layouts).sum()),
-            "layouts": list(self.scope.frame("layout")["layout"].value_counts().items()),
+            "layouts": list(self.scope.frame("layout", *ignored_facets(self.scope))["layout"].value_counts().items()),
             "checks": len(dimensions),
             "mismatches": int((~dimensions["ok"]).sum()),
         }
@@ -47,7 +50,7 @@ class LayoutPanel(Panel):
     @answers
     def rows(self, start: int, stop: int) -> dict[str, Any]:
         """The selected tensors, the odd ones first."""
-        layouts = self._frames()[0][self.scope.mask()]
+        layouts = self._frames()[0][self.scope.mask(*ignored_facets(self.scope))]
         return page(layouts.iloc[np.argsort(~_is_odd(layouts), kind="stable")], start, stop)
 
     @answers
@@ -58,6 +61,17 @@ class LayoutPanel(Panel):
     def tensor(self, key: str) -> dict[str, Any]:
         is_safe, words = check_c_indexing(self.scope.checkpoint.records[key])
         return self._frames()[0].loc[key].to_dict() | {"key": key, "c_safe": is_safe, "c_check": words}
+
+    def _blame(self, layouts: pd.DataFrame) -> str:
+        """Whether the tensors in which the scan found NaN or infinity lie oddly."""
+        masks = [mask for badge, mask in self.scope.badges.get("health", []) if badge.tone == "error"]
+        if not masks:
+            return ""
+        broken = layouts["layout"][np.logical_or.reduce(masks)]
+        if len(views := broken.index[broken != "contiguous"]):
+            return f"The NaN or infinity in {listed(views)} is in the stored bits, however they are indexed."
+        verb = "is" if len(broken) == 1 else "are"
+        return f"{listed(broken.index)}, with NaN or infinity, {verb} contiguous: that is no fault of layout."
 
     def _frames(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The layouts and the checks of dimensions. Both come from the index alone."""

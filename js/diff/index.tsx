@@ -85,7 +85,6 @@ function Diff() {
 function Results({ compared }: { compared: Compared }) {
   const [isTree, setTree] = useState(true);
   const [status, setStatus] = useSetting<Status | "">("diff", "status");
-  const { filters } = useShell().state.header;
   // The chosen status keeps its chip when a search leaves it no tensors, or nothing could let go of it.
   const isListed = !status || compared.counts.some(([each]) => each === status);
   const counts: Compared["counts"] = isListed ? compared.counts : [...compared.counts, [status, 0]];
@@ -117,7 +116,7 @@ function Results({ compared }: { compared: Compared }) {
           />
         ))}
       </div>
-      <Differences key={JSON.stringify([isTree, status, filters])} isTree={isTree} isRenamed={compared.is_renamed} />
+      <Differences key={JSON.stringify([isTree, status])} isTree={isTree} isRenamed={compared.is_renamed} />
     </>
   );
 }

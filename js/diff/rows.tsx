@@ -11,6 +11,7 @@ export interface TensorDiff {
   relation: string;
   amount: number;
   differing: number | null;
+  norm_a: number;
   shape_a: number[] | null;
   shape_b: number[] | null;
   dtype_a: string | null;
@@ -45,6 +46,7 @@ export function explain(row: TensorDiff): string {
   if (relation) return relation;
   if (!shape_a || !shape_b) return formatShape(shape_a ?? shape_b ?? []);
   if (row.status === "reshaped") return `${formatShape(shape_a)} → ${formatShape(shape_b)}`;
+  if (row.status === "changed" && row.norm_a === 0) return "was all zero";
   return row.dtype_a === row.dtype_b ? "" : `${row.dtype_a} → ${row.dtype_b}`;
 }
 
@@ -81,10 +83,11 @@ function Name({ row }: { row: Row }) {
   );
 }
 
-function RelativeChange({ value }: { value?: number }) {
+function RelativeChange({ row }: { row: Row }) {
+  const value = row.rel_l2;
   if (!value) return <span class="muted">{value === 0 ? "0" : ""}</span>;
   const share = Math.max(0.02, 1 + Math.log10(value) / DECADES);
-  const color = Number.isFinite(value) ? undefined : "var(--error)";
+  const color = Number.isFinite(row.max_abs) ? undefined : "var(--error)";
   return (
     <div class="diff-change">
       <ShareBar share={share} color={color} text="" />
@@ -93,9 +96,9 @@ function RelativeChange({ value }: { value?: number }) {
   );
 }
 
-function figure(value: number | undefined, digits: number, isPlain: boolean) {
+function figure(value: number | undefined, format: (value: number) => string, isPlain: boolean) {
   if (value === undefined || Number.isNaN(value)) return null;
-  return <span class={isPlain ? "muted" : ""}>{formatNumber(value, digits)}</span>;
+  return <span class={isPlain ? "muted" : ""}>{format(value)}</span>;
 }
 
 export function columnsFor(isTree: boolean): Column<Row>[] {
@@ -110,13 +113,18 @@ export function columnsFor(isTree: boolean): Column<Row>[] {
       width: "4fr",
       cell: (row) => ("counts" in row ? <ModuleStatus {...row} /> : <TensorStatus row={row} />),
     },
-    { title: "Relative change", width: 116, align: "right", cell: (row) => <RelativeChange value={row.rel_l2} /> },
-    { title: "Max |Δ|", width: 60, align: "right", cell: (row) => figure(row.max_abs, 3, !row.max_abs) },
+    { title: "Relative change", width: 116, align: "right", cell: (row) => <RelativeChange row={row} /> },
+    {
+      title: "Max |Δ|",
+      width: 60,
+      align: "right",
+      cell: (row) => figure(row.max_abs, (value) => formatNumber(value, 3), !row.max_abs),
+    },
     {
       title: "Cosine",
       width: 60,
       align: "right",
-      cell: (row) => ("counts" in row ? null : figure(row.cosine, 5, row.status === "same")),
+      cell: (row) => ("counts" in row ? null : figure(row.cosine, (value) => value.toFixed(4), row.status === "same")),
     },
   ];
 }

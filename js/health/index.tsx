@@ -19,6 +19,7 @@ import {
   useQuery,
   useRows,
   useShell,
+  useWidth,
 } from "@kit";
 import { useState } from "preact/hooks";
 import { CountChip, Key, Start, type Unread } from "./shared";
@@ -154,31 +155,36 @@ function figureColumn(title: string, figure: Figure): Column<Statistics> {
   return { title, width: 58, align: "right", sort: figure, cell: (row) => formatNumber(row[figure], 3) };
 }
 
-const STATISTICS_COLUMNS: Column<Statistics>[] = [
+const ALL_COLUMNS_WIDTH = 820;
+
+const statisticsColumns = (isWide: boolean): (Column<Statistics> | false)[] => [
   { title: "Tensor", cell: ({ key }) => <Key name={key} /> },
   countColumn("NaN", "nan", 52, true),
   countColumn("Inf", "inf", 44, true),
-  countColumn("Zeros", "zero", 62, false),
+  isWide && countColumn("Zeros", "zero", 62, false),
   figureColumn("Min", "min"),
   figureColumn("Max", "max"),
   figureColumn("Mean", "mean"),
   figureColumn("Std", "std"),
-  figureColumn("Norm", "norm"),
+  isWide && figureColumn("Norm", "norm"),
 ];
 
 function StatisticsTable() {
   const { showTensor } = useShell();
   const [sort, setSort] = useState<Sort>({ by: "", descending: false });
+  const [ref, width] = useWidth();
   return (
-    <Table<Statistics>
-      label="Statistics"
-      columns={STATISTICS_COLUMNS}
-      rows={useRows<Statistics>("health.statistics", { ...sort })}
-      height={336}
-      sort={sort}
-      onSort={setSort}
-      onSelect={showTensor && ((row) => showTensor(row.key))}
-    />
+    <div ref={ref}>
+      <Table<Statistics>
+        label="Statistics"
+        columns={statisticsColumns(width >= ALL_COLUMNS_WIDTH)}
+        rows={useRows<Statistics>("health.statistics", { ...sort })}
+        height={336}
+        sort={sort}
+        onSort={setSort}
+        onSelect={showTensor && ((row) => showTensor(row.key))}
+      />
+    </div>
   );
 }
 

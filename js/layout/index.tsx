@@ -22,6 +22,7 @@ import styles from "../health/shared.css";
 
 interface Summary {
   sentence: string;
+  blame: string;
   views: number;
   layouts: [layout: string, count: number][];
   checks: number;
@@ -76,7 +77,7 @@ function LayoutTab() {
   return (
     <div class="stack">
       <Notice tone={mismatches ? "warning" : data.views ? "info" : "ok"}>
-        {data.sentence} {sizes}
+        {data.sentence} {sizes} {data.blame && <p>{data.blame}</p>}
       </Notice>
       <div class="row wrap">
         <Segmented<typeof shown>

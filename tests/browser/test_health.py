@@ -1,0 +1,148 @@
+"""The Health, Layout and Diff tabs."""
+
+import re
+
+import pytest
+import torch
+from playwright.sync_api import expect
+from safetensors.torch import save_file
+
+MARKUP = "<img src=x>"
+
+
+def explore(notebook, tab, arguments):
+    widget = notebook.show(f"import ckpt_widgets as cw\nw = cw.CheckpointExplorer({arguments}); w")
+    open_tab(widget, tab)
+    return widget, widget.get_by_role("tabpanel", name=tab)
+
+
+def open_tab(widget, name):
+    widget.get_by_role("tab", name=name).click()
+
+
+def rows(panel):
+    return panel.get_by_role("rowgroup").get_by_role("row")
+
+
+@pytest.fixture
+def weights():
+    torch.manual_seed(0)
+    return {f"{part}.layers.{n}.fc.weight": torch.randn(8, 8) for part in ("encoder", "decoder") for n in range(4)}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, contents):
+        (torch.save if name.endswith(".pt") else save_file)(contents, tmp_path / name)
+        return repr(str(tmp_path / name))
+
+    return save
+
+
+def test_findings_filter_and_roll_up_the_tree(notebook, weights, saved):
+    weights["decoder.layers.1.fc.weight"][2] = torch.nan
+    weights["decoder.layers.2.fc.weight"][3] = torch.nan
+    widget, panel = explore(notebook, "Health", saved("m.pt", weights | {MARKUP: torch.zeros(4, 4)}))
+    expect(panel.get_by_role("alert")).to_contain_text(f"2 tensors hold NaN; {MARKUP} is all zero.")
+    expect(rows(panel)).to_have_count(3)
+    expect(rows(panel).first).to_contain_text("8 of 64 values are NaN, at index 2 of the first axis.")
+    assert notebook.accessibility_violations() == []
+
+    rows(panel).first.click()
+    tree = widget.get_by_role("treegrid")
+    expect(tree.get_by_role("row").filter(has_text="decoder").first).to_contain_text(re.compile(r"2\s*NaN|NaN\W*2"))
+    open_tab(widget, "Health")
+    expect(rows(panel)).to_have_count(3)
+
+    notebook.run("w._scope.clear()")
+    panel.get_by_role("button", name="NaN 2").click()
+    expect(rows(panel)).to_have_count(2)
+    assert notebook.value("list(w.selection.index)") == [f"decoder.layers.{n}.fc.weight" for n in (1, 2)]
+
+
+def test_a_healthy_file_shows_sortable_statistics(notebook, weights, saved):
+    _, panel = explore(notebook, "Health", saved("m.safetensors", weights))
+    expect(panel.get_by_role("status")).to_contain_text("No alarms.")
+    panel.get_by_role("button", name="Max").click()
+    expect(rows(panel).first).to_contain_text(max(weights, key=lambda key: weights[key].max()))
+
+
+def test_a_long_scan_leaves_the_widget_alive_and_can_be_cancelled(notebook, tmp_path):
+    size = 2**40
+    header = f'{{"w":{{"dtype":"F32","shape":[{size // 4096},1024],"data_offsets":[0,{size}]}}}}'.encode()
+    with (tmp_path / "sparse.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + size)
+    widget, panel = explore(notebook, "Health", repr(str(tmp_path / "sparse.safetensors")))
+    expect(panel).to_contain_text("It reads 1.1 TB.")
+    panel.get_by_role("button", name="Scan").click()
+    expect(panel.get_by_role("progressbar")).to_contain_text("0.1%")
+    open_tab(widget, "Layout")
+    expect(widget.get_by_text("gets every element right")).to_be_visible()
+    open_tab(widget, "Health")
+    panel.get_by_role("button", name="Cancel").click()
+    expect(panel).to_contain_text("Cancelled.")
+    expect(panel.get_by_role("button", name="Scan")).to_be_visible()
+    assert "ckpt-widgets" not in notebook.run("import threading; print(threading.enumerate())")
+    (tmp_path / "sparse.safetensors").unlink()
+
+
+def test_a_failed_scan_says_why(notebook, weights, saved):
+    _, panel = explore(notebook, "Health", saved("m.safetensors", weights))
+    expect(panel).to_contain_text("No alarms.")
+    saved("m.safetensors", {"other": torch.ones(1)})
+    panel.get_by_role("button", name="Scan again").click()
+    expect(panel.get_by_role("alert")).to_contain_text("m.safetensors")
+
+
+def test_layout_tells_a_transposed_view_from_nans(notebook, saved):
+    dump = {"expert_num": 32, "hidden_size": 16, "intermediate_size": 24}
+    dump |= {f"{name}_lora_a": torch.randn(32, 4, 16) for name in ("gate", "up")}
+    dump |= {"gate_lora_b": torch.randn(32, 24, 4), "up_lora_b": torch.randn(32, 4, 24).transpose(1, 2)}
+    dump["gate_lora_b"][17:25] = torch.nan
+    _, panel = explore(notebook, "Layout", saved("dump.pt", dump))
+    expect(panel.get_by_role("status")).to_contain_text("up_lora_b is a transposed view of a [32, 4, 24] tensor")
+    expect(panel.get_by_role("status")).to_contain_text("gate_lora_b, with NaN or infinity, is contiguous")
+    expect(panel).to_contain_text("First differs at [0, 0, 1]")
+    rows(panel).filter(has_text="gate_lora_b").click()
+    expect(panel).to_contain_text("base[e*96 + r*4 + c] gets every element right.")
+    assert notebook.accessibility_violations() == []
+
+    _, panel = explore(notebook, "Layout", saved("wrong.pt", dump | {"gate_lora_a": torch.randn(32, 2, 20)}))
+    expect(rows(panel).nth(0)).to_contain_text("is 20, but hidden_size is 16.")
+    expect(rows(panel).nth(1)).to_contain_text("B's rank is 4, but A's is 2.")
+
+
+def test_diff_rolls_up_and_names_causes(notebook, weights, saved):
+    after = weights | {"decoder.layers.1.fc.weight": weights["decoder.layers.1.fc.weight"] * 2, MARKUP: torch.ones(3)}
+    widget, panel = explore(notebook, "Diff", f"{saved('a.pt', weights)}, compare={saved('b.safetensors', after)}")
+    expect(panel.get_by_role("status")).to_contain_text("1 changed, 1 added, 7 same. 1 differs only by a factor.")
+    encoder = rows(panel).filter(has_text="encoder.layers")
+    expect(encoder).to_contain_text("4 frozen")
+    expect(rows(panel).filter(has_text="1.fc.weight")).to_contain_text("× 2")
+    expect(rows(panel)).to_have_count(7)
+    encoder.click()
+    expect(rows(panel)).to_have_count(11)
+    notebook.page.keyboard.press("ArrowLeft")
+    expect(rows(panel)).to_have_count(7)
+    assert notebook.accessibility_violations() == []
+
+    panel.get_by_role("button", name="Largest changes").click()
+    expect(rows(panel).first).to_contain_text("decoder.layers.1.fc.weight")
+    panel.get_by_role("button", name="same 7").click()
+    widget.get_by_placeholder("Search keys").fill("decoder")
+    expect(rows(panel)).to_have_count(3)
+
+
+def test_diff_through_rules(notebook, weights, saved):
+    ported = {f"model.{key}": value.T.contiguous() for key, value in weights.items()}
+    other = saved("b.safetensors", ported)
+    _, panel = explore(notebook, "Diff", f"{saved('a.pt', weights)}, {other}, compare={other}, rules='^ -> model'")
+    expect(panel).to_contain_text("8 differ only by a transpose")
+    notebook.run("w.converter.rules = '^ -> model | transpose'")
+    expect(panel).to_contain_text("The rules have changed")
+    panel.get_by_role("button", name="Compare again").click()
+    expect(panel).to_contain_text("All 8 tensors are the same.")
+    panel.get_by_label("Through the rules").uncheck()
+    panel.get_by_role("button", name="Compare again").click()
+    expect(panel).to_contain_text("No key is on both sides")
