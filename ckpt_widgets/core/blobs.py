@@ -41,6 +41,7 @@ class Blob(ABC):
     size: int
     stamp: object = None  # for a file, what changes when it is written
     modified = 0.0  # for a file, when it was written, where that is known
+    is_seekable = True  # False where reading a late range costs as much as reading all before it
 
     @abstractmethod
     def open(self) -> Reader: ...
@@ -75,6 +76,8 @@ class ComputedBlob(Blob):
 
     `compute` must pickle (a `functools.partial` of a module's function does), so that workers can run it.
     """
+
+    is_seekable = False
 
     def __init__(self, compute: Callable[[], np.ndarray], size: int, name: str = "") -> None:
         self.compute, self.size, self.name = compute, size, name
