@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ckpt_widgets.core.errors import CheckpointError
     from ckpt_widgets.mapping.converter import Converter
     from ckpt_widgets.mapping.hooks import DROP
+    from ckpt_widgets.mapping.verify.recording import record_outputs
     from ckpt_widgets.widgets.editor import KeyMappingEditor
     from ckpt_widgets.widgets.explorer import CheckpointExplorer
     from ckpt_widgets.widgets.footprint import Footprint
@@ -40,6 +41,7 @@ __all__ = [
     "diff",
     "lora_experts",
     "plots",
+    "record_outputs",
     "samples",
 ]
 
@@ -60,6 +62,7 @@ _HOMES = {
     "WeightTrans": "bridges.weight_trans",
     "diff": "analysis.diff",
     "lora_experts": "analysis.lora",
+    "record_outputs": "mapping.verify.recording",
 }
 
 

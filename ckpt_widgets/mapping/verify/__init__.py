@@ -1,0 +1,1 @@
+"""Proving a port right by running both models."""
