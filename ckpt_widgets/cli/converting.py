@@ -1,0 +1,72 @@
+"""The commands that map one checkpoint onto another: suggest and convert."""
+
+import warnings
+from argparse import Namespace
+from dataclasses import asdict
+
+import pandas as pd
+
+from ckpt_widgets.cli.sources import rules_of, source_of
+from ckpt_widgets.cli.terminal import FOUND, OK, Outcome, table
+from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
+from ckpt_widgets.core.wording import counted, listed
+from ckpt_widgets.mapping.converter import Converter, plan_of
+from ckpt_widgets.mapping.plan import Plan
+
+_REFUSED = ("error", "collision", "unexpected", "missing", "shape_mismatch")
+
+
+def suggest(options: Namespace) -> Outcome:
+    if options.output and options.output.exists() and not options.overwrite:
+        raise CheckpointError(f"{options.output} exists. Name another file, or pass --overwrite.")
+    converter = _converter(options)
+    converter.rules = converter.suggest()
+    frame = plan_of(converter).frame
+    unmapped = frame.loc[frame["status"].isin(_REFUSED), "key"].tolist()
+    if unmapped:
+        _warn(f"The rules leave {counted(len(unmapped), 'key')} unmapped: {listed(unmapped)}.")
+    lines = converter.rules.splitlines()
+    if options.output:
+        options.output.write_text(converter.rules, encoding="utf-8")
+        guesses = sum("# check" in line for line in lines)
+        lines = [f"Saved the rules to {options.output}; {counted(guesses, 'is', 'are')} marked # check."]
+    return Outcome(lines, {"rules": converter.rules, "unmapped": unmapped}, status=FOUND if unmapped else OK)
+
+
+def convert(options: Namespace) -> Outcome:
+    converter = _converter(options, adapter=options.adapter, adapter_scale=options.adapter_scale)
+    plan = plan_of(converter)
+    refused = [status for status in _REFUSED if plan.counts[status] and not getattr(options, status, None)]
+    if refused or options.dry_run:
+        for message in converter.warnings:
+            _warn(message)
+        counts = {status: count for status, count in plan.counts.items() if count}
+        lines = table(_folded(plan, _REFUSED if refused and not options.dry_run else tuple(counts)))
+        lines.append(", ".join(f"{count:,} {status}" for status, count in counts.items()) + ". Nothing was written.")
+        lines += [f"Mend the rules, or pass --{status}." for status in refused if status in ("missing", "unexpected")]
+        return Outcome(lines, {"counts": counts}, plan.frame, FOUND if refused else OK)
+    names = ("overwrite", "max_shard_size", "missing", "unexpected", "dtype", "format")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CheckpointWarning)  # the report repeats them
+        report = converter.export(options.destination, **{name: getattr(options, name) for name in names})
+    return Outcome(str(report).split("\n"), asdict(report))
+
+
+def _converter(options: Namespace, adapter: str | None = None, adapter_scale: float | None = None) -> Converter:
+    source = source_of(options)
+    for problem in source.problems:
+        _warn(problem)
+    return Converter(source, options.target, rules_of(options), adapter=adapter, adapter_scale=adapter_scale)
+
+
+def _folded(plan: Plan, statuses: tuple[str, ...]) -> pd.DataFrame:
+    rows = [
+        (row.status, row.template, row.count, row.shape, row.target_shape, row.hint)
+        for row in plan.folded
+        if row.status in statuses
+    ]
+    return pd.DataFrame(rows, columns=["status", "key", "count", "shape", "target_shape", "hint"])
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CheckpointWarning, stacklevel=2)
