@@ -77,6 +77,7 @@ class MemberBlob(Blob):
         self.file, self.name, self.size = file, file.name, info.file_size
         self.header_offset, self.stored_size, self.crc = info.header_offset, info.compress_size, info.CRC
         self.is_deflated = info.compress_type == zipfile.ZIP_DEFLATED
+        self.is_seekable = file.is_seekable and not self.is_deflated
 
     def open(self) -> Reader:
         file = self.file.open()

@@ -14,6 +14,7 @@ from ckpt_widgets.formats.location import damaged
 _MALFORMED = (ValueError, TypeError, IndexError, OverflowError, ZeroDivisionError)
 
 
+@np.errstate(all="ignore")  # a stored scale may be NaN or vast; the scan reports that
 def dequantize_affine(integers: TensorRecord, scale: Any, zero_point: Any, axis: Any = None) -> np.ndarray:
     """Per tensor, or per channel along `axis`."""
     try:
@@ -24,6 +25,11 @@ def dequantize_affine(integers: TensorRecord, scale: Any, zero_point: Any, axis:
         return np.multiply(centred, scale if axis is not None else scale.astype(np.float32), out=centred)
     except _MALFORMED as error:
         raise damaged(_file(integers), f"a quantized tensor's scales do not fit it ({error})") from error
+
+
+def unpack_bits(bits: int, packed: np.ndarray) -> np.ndarray:
+    """A column of bytes as rows of their `bits`-wide fields, lowest first."""
+    return packed >> np.arange(0, 8, bits, dtype=np.uint8) & (2**bits - 1)
 
 
 def _along(factor: Any, axis: int | None, ndim: int) -> np.ndarray:
@@ -37,6 +43,7 @@ def _along(factor: Any, axis: int | None, ndim: int) -> np.ndarray:
     return values.reshape([-1 if position == axis else 1 for position in range(ndim)])
 
 
+@np.errstate(all="ignore")
 def sparse_to_dense(layout: str, parts: tuple[TensorRecord, ...], shape: Shape) -> np.ndarray:
     """`parts` are the indices and values, as torch saves them for that layout."""
     file, dtype = _file(parts[-1]), parts[-1].dtype

@@ -24,6 +24,7 @@ class JoinedBlob(Blob):
         self.parts, self.name = [part for part in parts if part.size], name
         self.starts = list(accumulate((part.size for part in self.parts), initial=0))
         self.size = self.starts[-1]
+        self.is_seekable = all(part.is_seekable for part in parts)
 
     def open(self) -> Reader:
         return _JoinedReader(self)
@@ -60,6 +61,7 @@ class DecodedBlob(Blob):
     def __init__(self, source: Blob, stored: int, decoded: int, decode: Callable[[np.ndarray], np.ndarray]) -> None:
         self.source, self.stored, self.decoded, self.decode = source, stored, decoded, decode
         self.name, self.size = source.name, source.size // stored * decoded
+        self.is_seekable = source.is_seekable
 
     def open(self) -> Reader:
         return _DecodingReader(self)

@@ -21,6 +21,7 @@ from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents
 from ckpt_widgets.formats.cursor import parsing
 from ckpt_widgets.formats.grouping import contents_of
+from ckpt_widgets.formats.isolation import run_isolated
 from ckpt_widgets.formats.location import BlobStream, damaged
 from ckpt_widgets.formats.probe import Probe
 from ckpt_widgets.formats.tree import TreeWalker
@@ -58,6 +59,16 @@ def index_archive(file: Probe) -> Contents:
 
 
 def _index(blob: Blob) -> Contents:
+    _require_h5py(blob)
+    # One wrong byte in a file's structure can send the library into a segmentation fault or an endless loop.
+    return run_isolated(_parse, blob, "the HDF5 library")
+
+
+def _require_h5py(blob: Blob) -> Any:
+    return require("h5py", extra="keras", purpose=f"Opening {blob.name}, a Keras or HDF5 file,")
+
+
+def _parse(blob: Blob) -> Contents:
     with _opened(blob) as (h5py, root):
         walk = _Walk(h5py, blob)
         tree = walk.group(root, (), [])
@@ -81,7 +92,7 @@ def _keras_contents(tree: dict[str, Any], name: str) -> Contents:
 
 @contextmanager
 def _opened(blob: Blob) -> Iterator[tuple[Any, Any]]:
-    h5py = require("h5py", extra="keras", purpose=f"Opening {blob.name}, a Keras or HDF5 file,")
+    h5py = _require_h5py(blob)
     with blob.open() as reader, parsing(blob.name, "HDF5 structure"):
         try:
             with h5py.File(io.BufferedReader(BlobStream(reader, blob.size), _BUFFER_BYTES), "r") as root:

@@ -1,6 +1,7 @@
 """What stands in for the classes and objects that a pickle names. Nothing is imported and nothing is called."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 
@@ -11,8 +12,12 @@ class Global:
     module: str
     name: str
 
-    def __str__(self) -> str:
+    @cached_property
+    def path(self) -> str:
         return f"{self.module}{':' if '.' in self.name else '.'}{self.name}"
+
+    def __str__(self) -> str:
+        return self.path
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -27,7 +32,7 @@ class Inert:
 
     @property
     def class_name(self) -> str:
-        return str(self.maker) if isinstance(self.maker, Global) else "object"
+        return self.maker.path if isinstance(self.maker, Global) else "object"
 
     @property
     def attributes(self) -> dict[Any, Any]:

@@ -14,9 +14,9 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats import torch_writer
 from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.formats.opcodes import push_global, push_plain
 from ckpt_widgets.formats.paddle import NAME_TABLE
 from ckpt_widgets.formats.pickles.arrays import NUMPY_CODES
-from ckpt_widgets.formats.pickles.opcodes import push_global, push_plain
 from ckpt_widgets.formats.writing import Payload, Sink, Writer
 
 # Not uint16, which Paddle would read as bfloat16.

@@ -72,6 +72,8 @@ def index_jittor(file: Probe) -> Contents:
 class _Checksummed(Blob):
     """The checksum covers the whole file, so it is checked before the first values are read, not on indexing."""
 
+    is_seekable = False  # each worker that opens it pays for that
+
     def __init__(self, file: Blob) -> None:
         self.file, self.name, self.size, self.is_due = file, file.name, file.size - _TRAILER_BYTES, False
 

@@ -44,7 +44,7 @@ def load(blob: Blob) -> tuple[PickleLoader, Any]:
         window = windows.setdefault(key, Window(blob, 0, numel * ITEMSIZE[dtype]))
         if (offset + count) * ITEMSIZE[dtype] > window.size:
             raise ValueError("a view points outside its storage")
-        return Storage(dtype, window, offset * ITEMSIZE[dtype], count * ITEMSIZE[dtype])
+        return Storage(dtype, window, offset * ITEMSIZE[dtype], count * ITEMSIZE[dtype], kind.name)
 
     loader = PickleLoader(blob, load_storage)
     _magic, _version, _system, root, keys = (loader.load() for _ in range(5))

@@ -101,4 +101,4 @@ class _Storages:
             self._blobs[key] = blob
         if nbytes > blob.size:
             raise cut_short(blob, nbytes) if blob.stamp else damaged(blob.name, f"its storage {key} is incomplete")
-        return Storage(dtype, blob, 0, nbytes)
+        return Storage(dtype, blob, 0, nbytes, kind.name)

@@ -166,7 +166,8 @@ def _pickled_module(attributes: dict[Any, Any]) -> dict[Any, Any]:
     """What `state_dict()` would hold."""
     transient = attributes.get("_non_persistent_buffers_set")
     skipped = transient if isinstance(transient, set | frozenset) else set()
-    tables = [unwrap(attributes.get(table)) for table in ("_parameters", "_buffers", "_modules")]
+    stored = [attributes.get(table) for table in ("_parameters", "_buffers", "_modules")]
+    tables = [table.items if isinstance(table, Inert) else table for table in stored]
     return {
         name: value
         for table in tables

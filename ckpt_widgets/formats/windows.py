@@ -16,6 +16,7 @@ class Window(Blob):
 
     def __init__(self, inner: Blob, start: int, size: int) -> None:
         self.inner, self.start, self.size, self.name = inner, start, size, inner.name
+        self.is_seekable = inner.is_seekable
 
     def open(self) -> Reader:
         return _WindowReader(self)
@@ -64,6 +65,8 @@ class KeptBytes(Blob):
 
 class Latin1Text(Blob):
     """Bytes as pickle protocol 2 stores them: a character each, in UTF-8. Only an array's shape tells how many."""
+
+    is_seekable = False
 
     def __init__(self, text: Window, size: int | None = None) -> None:
         self.text, self.name, self.size = text, text.name, text.size if size is None else size

@@ -6,8 +6,10 @@ python -m tests.fuzz WORK gguf WORK/gguf-crash-...          # repeat a finding
 """
 
 import pickle
+import random
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import atheris
@@ -30,12 +32,20 @@ def main(work: Path, name: str = "", *options: str) -> None:
         import ckpt_widgets.checkpoint  # noqa: F401
         from ckpt_widgets.formats import location
         from tests.fuzz.exercise import exercise
+        from tests.fuzz.mutations import mutate_pickle
     location._CLOCK_TICK_SECONDS = 0  # no waiting for the file's time to settle
 
+    def mutate(data: bytes, longest: int, number: int) -> bytes:
+        if number % 2 and data.startswith(b"\x80"):
+            with suppress(ValueError, IndexError):  # no longer a pickle
+                return mutate_pickle(data, random.Random(number))[:longest]
+        return atheris.Mutate(data, longest)
+
     inputs = [] if any(not option.startswith("-") for option in options) else [str(corpus)]
-    limits = ["-timeout=20", "-rss_limit_mb=2000", f"-artifact_prefix={work}/{name}-"]
+    limits = ["-len_control=0", "-timeout=20", "-rss_limit_mb=2000", f"-artifact_prefix={work}/{name}-"]
     with tempfile.TemporaryDirectory(dir=work) as folder:
-        atheris.Setup([sys.argv[0], *limits, *options, *inputs], lambda data: exercise(seed.write(Path(folder), data)))
+        arguments = [sys.argv[0], *limits, *options, *inputs]
+        atheris.Setup(arguments, lambda data: exercise(seed.write(Path(folder), data)), custom_mutator=mutate)
         atheris.Fuzz()
 
 

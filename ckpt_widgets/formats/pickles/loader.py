@@ -60,6 +60,10 @@ class PickleLoader:
     def contents(self, root: Any, name: str, *, usual: Iterable[str] = ()) -> Contents:
         contents = contents_of(root, name, self.recognize)
         contents.problems += self.problems(name, usual=usual)
+        # Export keeps metadata in an attribute, where a strict `load_state_dict` does not trip over it.
+        owner, attributes = self.machine.last_dict_state
+        if owner is root and isinstance(attributes, dict) and isinstance(attributes.get("metadata"), dict):
+            contents.meta |= contents_of(attributes["metadata"], name, self.recognize).meta
         return contents
 
     def problems(self, name: str, *, usual: Iterable[str] = ()) -> list[str]:

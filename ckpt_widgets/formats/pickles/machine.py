@@ -46,6 +46,7 @@ class PickleMachine:
         self.source = PickleSource(blob)
         self.globals: dict[str, Global] = {}
         self.builtin_calls: list[Inert] = []
+        self.last_dict_state: tuple[Any, Any] = None, None  # an OrderedDict and its attributes; the outermost is last
         self.steps = 0
         self._builders = builders
         self._known: dict[int, Builder] = {}  # by the id of a Global in `globals`
@@ -125,6 +126,25 @@ class PickleMachine:
             elif op == 106:  # LONG_BINGET
                 stack.append(memo[_U32(data, at)[0]])
                 at += 4
+            elif op == 140:  # SHORT_BINUNICODE
+                size = data[at]
+                at += 1 + size
+                stack.append(data[at - size : at].decode("utf-8", "surrogatepass"))
+            elif op == 135:  # TUPLE3
+                stack[-3:] = [(stack[-3], stack[-2], stack[-1])]
+            elif op == 98:  # BUILD
+                state = stack.pop()
+                if isinstance(stack[-1], Inert):
+                    stack[-1].state = state
+                elif isinstance(stack[-1], dict):
+                    self.last_dict_state = stack[-1], state
+            elif op == 66:  # BINBYTES, as which an array's data comes
+                source.at = at + 4
+                self.steps += _SLOW_STEP
+                stack.append(self._bytes(_U32(data, at)[0]))
+                at, refill_at = source.at, refill_at if source.data is data else -1
+            elif op == 149:  # FRAME
+                at += 8
             elif op == 46:  # STOP
                 self.spend(step - charged)
                 source.at = at
@@ -182,8 +202,6 @@ class PickleMachine:
             case "\x80":  # PROTO
                 if (version := self.source.number(1)) > 5:
                     raise ValueError(f"protocol {version} is unknown")
-            case "\x95":  # FRAME
-                self.source.take(8)
             case "\x81":  # NEWOBJ
                 args = stack.pop()
                 stack[-1] = self.call(stack[-1], args)
@@ -191,19 +209,11 @@ class PickleMachine:
                 keywords, args = stack.pop(), stack.pop()
                 self.steps += _NEW_OBJECT
                 stack[-1] = Inert(stack[-1], args, keywords or None)
-            case "b":  # BUILD
-                state = stack.pop()
-                if isinstance(stack[-1], Inert):
-                    stack[-1].state = state
-                elif isinstance(stack[-1], dict):
-                    self.last_dict_state = stack[-1], state
             case "s":  # SETITEM
                 value, key = stack.pop(), stack.pop()
                 self._step_marked("u", stack, [key, value])
             case "a":  # APPEND
                 self._step_marked("e", stack, [stack.pop()])
-            case "\x87":  # TUPLE3
-                stack[-3:] = [(stack[-3], stack[-2], stack[-1])]
             case "\x93":  # STACK_GLOBAL
                 name = stack.pop()
                 stack[-1] = self._global(stack[-1], name)
@@ -220,10 +230,10 @@ class PickleMachine:
 
     def _literal(self, op: str, stack: list[Any]) -> Any:
         match op:
-            case "\x8c" | "X" | "\x8d":  # SHORT_BINUNICODE, BINUNICODE, BINUNICODE8
-                return self._text(self.source.number({"\x8c": 1, "X": 4, "\x8d": 8}[op]), stack)
-            case "C" | "B" | "\x8e" | "\x96":  # SHORT_BINBYTES, BINBYTES, BINBYTES8, BYTEARRAY8
-                return self._bytes(self.source.number({"C": 1, "B": 4}.get(op, 8)))
+            case "X" | "\x8d":  # BINUNICODE, BINUNICODE8
+                return self._text(self.source.number(4 if op == "X" else 8), stack)
+            case "C" | "\x8e" | "\x96":  # SHORT_BINBYTES, BINBYTES8, BYTEARRAY8
+                return self._bytes(self.source.number(1 if op == "C" else 8))
             case "U" | "T":  # SHORT_BINSTRING, BINSTRING
                 return _old_string(self._bytes(self.source.number(1 if op == "U" else 4)))
             case "}" | "]" | "\x8f":

@@ -12,8 +12,10 @@ from ckpt_widgets.core.blobs import Blob, ComputedBlob
 from ckpt_widgets.core.record import Encoding, TensorRecord, computed_record
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.formats import densify
+from ckpt_widgets.formats.derived_blobs import DecodedBlob
 from ckpt_widgets.formats.inert import Global
 from ckpt_widgets.formats.pickles.machine import Builder
+from ckpt_widgets.formats.windows import Window
 
 STORAGE_DTYPES = {
     "Double": "float64",
@@ -32,11 +34,14 @@ STORAGE_DTYPES = {
     "QInt8": "int8",
     "QUInt8": "uint8",
     "QInt32": "int32",
+    "QUInt4x2": "uint8",
+    "QUInt2x4": "uint8",
 }
+_PACKED_BITS = {"QUInt4x2Storage": 4, "QUInt2x4Storage": 2}
 _SPARSE_LAYOUTS = {f"sparse_{name}" for name in ("coo", "csr", "csc", "bsr", "bsc")}
 USUAL_GLOBALS = {
     *(f"{module}.{name}Storage" for name in STORAGE_DTYPES for module in ("torch", "torch.cuda", "torch.storage")),
-    *(f"torch.{name}" for name in (*dtypes.ITEMSIZE, "qint8", "quint8", "qint32", "strided")),
+    *(f"torch.{name}" for name in (*dtypes.ITEMSIZE, "qint8", "quint8", "qint32", "quint4x2", "quint2x4", "strided")),
     *(f"torch.per_{scope}_{scheme}" for scope in ("tensor", "channel") for scheme in ("affine", "symmetric")),
 }
 
@@ -46,6 +51,7 @@ class Storage(msgspec.Struct):
     blob: Blob
     start: int = 0
     nbytes: int = 0
+    kind: str = ""  # the name of its class
 
     def as_record(self) -> TensorRecord:
         """A storage saved by itself shows as a vector."""
@@ -120,12 +126,18 @@ class TensorBuilders:
         return TensorRecord(_named_dtype(dtype), shape, stride=stride)
 
     def _quantized(self, storage: Storage, offset: int, shape: Any, stride: Any, params: Any, *_: Any) -> TensorRecord:
+        name, nbytes = f"q{storage.dtype}", None
+        if bits := _PACKED_BITS.get(storage.kind):
+            name, nbytes = storage.kind.removesuffix("Storage").lower(), storage.nbytes
+            packed = Window(storage.blob, storage.start, storage.nbytes)
+            unpacked = DecodedBlob(packed, 1, 8 // bits, partial(densify.unpack_bits, bits))
+            storage = Storage("uint8", unpacked, 0, unpacked.size)
         integers = self.view(storage, offset, shape, stride)
         _scheme, scale, zero_point, *axis = params[:4]
         if not all(_is_stored(factor) for factor in (scale, zero_point) if isinstance(factor, TensorRecord)):
             raise ValueError("a quantized tensor's scales are not valid")
         compute = partial(densify.dequantize_affine, integers, scale, zero_point, *axis)
-        encoding = Encoding(f"q{integers.dtype}", integers.nbytes)
+        encoding = Encoding(name, nbytes or integers.nbytes)
         return computed_record(compute, "float32", shape, file=storage.blob.name, encoding=encoding)
 
 

@@ -72,6 +72,19 @@ def test_every_storage_layout(tmp_path):
     assert "/text" in checkpoint.problems[0]
 
 
+def test_cut_short_and_overwritten(tmp_path):
+    with h5py.File(tmp_path / "m.h5", "w") as file:
+        file["plain"] = random(600)
+        file.create_dataset("zipped", data=random(600), compression="gzip")
+    checkpoint = cw.Checkpoint(tmp_path / "m.h5")
+    os.truncate(tmp_path / "m.h5", 3000)
+    for key in ("plain", "zipped"):
+        with pytest.raises(cw.CheckpointError, match="changed since"):
+            checkpoint[key]
+    with pytest.raises(cw.CheckpointError, match="cut short"):
+        cw.Checkpoint(tmp_path / "m.h5")
+
+
 @pytest.mark.parametrize("kind", ["link", "storage", "virtual"])
 def test_data_in_another_file_is_refused(tmp_path, kind):
     other = str(tmp_path / "other.h5")

@@ -26,7 +26,8 @@ outcomes = {}
 for name in os.listdir(sys.argv[1]):
     try:
         checkpoint = cw.Checkpoint(os.path.join(sys.argv[1], name))
-        outcomes[name] = f"opened {len(checkpoint.frame)}", [read_array(each).size for each in checkpoint.records.values()]
+        sizes = [read_array(record).size for record in checkpoint.records.values()]
+        outcomes[name] = f"opened {len(checkpoint.frame)}", sizes
     except Exception as error:
         outcomes[name] = "refused" if isinstance(error, cw.CheckpointError) else type(error).__name__, str(error)
 print(json.dumps(outcomes))
@@ -106,6 +107,10 @@ CASES = {
     "doubled values": (lambda: pickle.dumps(doubled(1)), "limit on"),
     "doubled tensors": (lambda: torch_bytes(doubled(torch.ones(1))), "limit on entries repeated"),
     "repeated text": (lambda: pickle.dumps(["a" * 10**6] * 10**4), "limit on the text"),
+    "module that holds itself": (
+        lambda: b"\x80\x04cm\nM\n)\x81q\0}(\x8c\x0b_parametersh\0\x8c\x08_modulesh\0ub.",
+        None,
+    ),
     "itself": (lambda: b"\x80\x02}q\0X\1\0\0\0ah\0s.", None),
     "broadcast": (lambda: torch_bytes({"w": torch.ones(1).expand(2**20, 2**20)}), "may expand to"),
     "sparse": (lambda: torch_bytes({"w": torch.sparse_coo_tensor([[0]], [1.0], (2**40,))}), "may expand to"),

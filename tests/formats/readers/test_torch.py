@@ -81,8 +81,9 @@ def test_sparse_and_quantized(tmp_path):
         "batched": torch.stack([dense, dense * 2]).to_sparse_csr(),
         **{
             str(kind): torch.quantize_per_tensor(dense, 0.3, 2, kind)
-            for kind in (torch.qint8, torch.quint8, torch.qint32)
+            for kind in (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
         },
+        "odd nibbles": torch.quantize_per_channel(dense[:, :5], scales.float(), zeros / 3, 0, torch.quint4x2),
         "channels": torch.quantize_per_channel(dense, scales, zeros, 0, torch.qint8),
         "float zeros": torch.quantize_per_channel(dense, scales.float(), zeros / 3, 0, torch.quint8),
     }
