@@ -1,6 +1,5 @@
 """What every writer shares: what it is given, and the file that it streams into."""
 
-import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -13,11 +12,11 @@ from ckpt_widgets.core.values import open_values, read_array, split_rows
 from ckpt_widgets.formats.archive import MemberBlob
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.in_memory import StorageBlob
-from ckpt_widgets.formats.location import FileBlob, FileReader
+from ckpt_widgets.formats.location import FileBlob
 
 _STORED_BLOBS = (ArrayBlob, MemberBlob, StorageBlob)  # as files are: reading them computes nothing
 _BLOCK_BYTES = 8 * 2**20
-_KERNEL_COPY_BYTES = 64 * 2**20  # between two reports of progress
+_CACHED_BLOCK_BYTES = 512 * 2**10  # from a local file: still in the processor's cache when it is written
 
 
 @dataclass(frozen=True)
@@ -47,16 +46,14 @@ class Sink:
 
     def __init__(self, file: BinaryIO, advance: Callable[[int], None]) -> None:
         self.write, self.tell, self.seek, self.flush = file.write, file.tell, file.seek, file.flush
-        self._file, self._advance = file, advance
+        self._advance = advance
         self._open: tuple[Blob | None, Reader] | None = None
         self._buffer = memoryview(bytearray(0))
-        self._kernel_copies = hasattr(os, "copy_file_range")
 
     def write_tensors(self, records: Iterable[TensorRecord]) -> None:
         """Write each tensor's bytes in C order, back to back."""
         for run in _join_neighbours(records):
-            rest = self._copy_in_kernel(run) if _is_file_range(run) else run
-            for block in self.blocks(rest):
+            for block in self.blocks(run):
                 self.write(block)
 
     def blocks(self, record: TensorRecord) -> Iterator[memoryview]:
@@ -89,10 +86,13 @@ class Sink:
 
     def _read(self, record: TensorRecord, reader: Reader) -> Iterator[memoryview]:
         if record.is_contiguous:
-            size = record.nbytes
-            for done in range(0, size, _BLOCK_BYTES):
-                block = self._scratch(min(size - done, _BLOCK_BYTES))
+            size, done = record.nbytes, 0
+            step = _CACHED_BLOCK_BYTES if isinstance(record.blob, FileBlob) else _BLOCK_BYTES
+            while done < size:
+                # Writes that end on a round position fill whole runs of pages, which is much faster.
+                block = self._scratch(min(size - done, step - self.tell() % step))
                 reader.read_into(record.position + done, block)
+                done += len(block)
                 yield block
         elif _is_transposed(record):
             # Each block of the result would draw on all of the source, so it is read once, whole.
@@ -108,31 +108,8 @@ class Sink:
 
     def _scratch(self, size: int) -> memoryview:
         if len(self._buffer) < size:
-            self._buffer = memoryview(bytearray(min(2 * size, _BLOCK_BYTES)))
+            self._buffer = memoryview(bytearray(size))
         return self._buffer[:size]
-
-    def _copy_in_kernel(self, run: TensorRecord) -> TensorRecord:
-        """Copy what the system will copy without passing it through this process, and give the rest."""
-        size, done = run.nbytes, 0
-        reader = self._reader(run)
-        if not self._kernel_copies or not isinstance(reader, FileReader):
-            return run
-        self.flush()
-        start = self.tell()
-        while done < size and self._kernel_copies:
-            wanted = min(size - done, _KERNEL_COPY_BYTES)
-            try:
-                count = os.copy_file_range(
-                    reader.file.fileno(), self._file.fileno(), wanted, run.position + done, start + done
-                )
-            except OSError:
-                count = 0  # across file systems, say; a real fault comes again from the plain read or write
-            self._kernel_copies = count > 0
-            reader.check_unchanged()
-            done += count
-            self._advance(count)
-        self.seek(start + done)
-        return TensorRecord("uint8", (size - done,), run.blob, run.position + done)
 
 
 def tied_keys(tensors: Tensors) -> dict[str, str]:
@@ -160,24 +137,18 @@ def _is_transposed(record: TensorRecord) -> bool:
     return 0 not in steps and steps[0] != max(steps)
 
 
-def _is_file_range(record: TensorRecord) -> bool:
-    return isinstance(record.blob, FileBlob) and record.is_contiguous
-
-
 def _join_neighbours(records: Iterable[TensorRecord]) -> Iterator[TensorRecord]:
-    """The records, with each run of tensors that follow one another in a file as one record of bytes."""
+    """The records, with each run of tensors that follow one another in a blob as one record of bytes."""
     blob, start, end = None, 0, 0
     for record in records:
-        is_range = _is_file_range(record)
+        is_range = record.is_contiguous
         if is_range and record.blob is blob and record.position == end:
             end += record.nbytes
             continue
-        if end > start:
-            yield TensorRecord("uint8", (end - start,), blob, start)
+        yield TensorRecord("uint8", (end - start,), blob, start)
         if is_range:
             blob, start, end = record.blob, record.position, record.position + record.nbytes
         else:
             blob, start, end = None, 0, 0
             yield record
-    if end > start:
-        yield TensorRecord("uint8", (end - start,), blob, start)
+    yield TensorRecord("uint8", (end - start,), blob, start)

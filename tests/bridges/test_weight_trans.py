@@ -114,7 +114,7 @@ def test_averaged_copies_keep_their_keys(files):
 def test_a_key_that_lands_nowhere_is_reported_and_dropped(files, capsys, rule):
     trans = WeightTrans(*files())
     trans.source2target_rule = rule
-    with pytest.warns(CheckpointWarning, match="1 target key unfilled.*new.weight"):
+    with pytest.warns(CheckpointWarning, match=r"1 target key unfilled.*new.weight"):
         assert list(trans.source2target("", "dict")) == ["same.bias", "same.steps"]
     assert "Dropped old.weight" in capsys.readouterr().out
 

@@ -1,7 +1,5 @@
 """What we write, read back by torch and by safetensors."""
 
-import errno
-import os
 import subprocess
 import sys
 import zipfile
@@ -85,19 +83,10 @@ def test_views_export_their_own_values(tmp_path, monkeypatch, name, load, tensor
         assert described(load(tmp_path / name)) == described(tensors)
 
 
-@pytest.mark.parametrize("works_for", [0, 1, 1000])
-def test_byte_ranges_arrive_wherever_the_kernel_gives_up(tmp_path, monkeypatch, works_for):
+def test_neighbours_gaps_and_parts_of_a_file(tmp_path, monkeypatch):
     tensors = {f"t{number}": random_bits("int32", 50 + number) + number for number in range(6)}
     save_file(tensors, tmp_path / "source.safetensors")
-    calls, copy = iter(range(works_for)), getattr(os, "copy_file_range", None)
-
-    def flaky_copy(*arguments):
-        if copy is None or next(calls, None) is None:
-            raise OSError(errno.EXDEV, "Invalid cross-device link")
-        return copy(*arguments)
-
-    monkeypatch.setattr(os, "copy_file_range", flaky_copy, raising=False)
-    monkeypatch.setattr(writing, "_KERNEL_COPY_BYTES", 100)
+    monkeypatch.setattr(writing, "_CACHED_BLOCK_BYTES", 100)
     records = cw.Checkpoint(tmp_path / "source.safetensors").records
     picked = {key: records[key] for key in ("t0", "t1", "t4", "t3")} | {"part": records["t5"].narrow(0, 3, 9)}
     export_tensors(picked, tmp_path / "a.safetensors")

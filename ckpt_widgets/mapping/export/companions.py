@@ -1,6 +1,7 @@
 """The config and tokenizer files that go into a folder with the weights."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.location import Location
 from ckpt_widgets.formats.quantized import bind_quantized
 from ckpt_widgets.formats.sidecars import read_json
+from ckpt_widgets.mapping.export.destination import ADAPTER_STEM
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
@@ -28,6 +30,7 @@ _FAMILIES = (
     ),
     ("*processor_config.json",),
 )
+_SAVED_LORA_KEY = re.compile(r"lora_\w+\.weight$")  # a live PEFT model has the adapter's name in between
 _LOADABLE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _DTYPE_ENTRIES = ("dtype", "torch_dtype")
 
@@ -90,10 +93,10 @@ def _is_in(name: str, family: Collection[str]) -> bool:
 
 def _fit_configs(companions: Companions, tensors: Tensors, donor: Checkpoint) -> None:
     files = companions.files
-    if _ADAPTER_CONFIG in files and _CONFIG in files and not any("lora_" in key for key in tensors):
+    if _ADAPTER_CONFIG in files and _CONFIG in files and not any(map(_SAVED_LORA_KEY.search, tensors)):
         del files[_ADAPTER_CONFIG]  # beside whole weights, it would make from_pretrained look for an adapter
     if _ADAPTER_CONFIG in files:
-        companions.stem = "adapter_model"
+        companions.stem = ADAPTER_STEM
     is_dequantized = bool(donor.quantized) and not bind_quantized(tensors, {})
     for name in _QUANTIZATION_FILES if is_dequantized else ():
         files.pop(name, None)

@@ -13,6 +13,7 @@ from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.writers import WRITERS
 from ckpt_widgets.formats.writing import Writer
 
+ADAPTER_STEM = "adapter_model"
 _INDEX = ".index.json"
 # Any other ending may be part of a folder's name, as in "llama-3.1".
 _OTHER_FILE_SUFFIXES = (
@@ -71,6 +72,11 @@ class Destination:
 
     def check_rivals(self) -> list[str]:
         """Refuse a folder whose other weights would load instead of these; give notes on those that would not."""
+        if self.is_folder and self.stem != ADAPTER_STEM and (self.folder / "adapter_config.json").exists():
+            raise CheckpointError(
+                f"{self.folder} holds an adapter, which from_pretrained would apply on top of the new weights. "
+                f"Choose another folder, or export to {self.folder / self.file_name} to keep both."
+            )
         rivals = [self.index_name] if not self.is_set else []
         if self.is_folder and self.suffix in (".safetensors", ".bin"):
             stem = {"model": "pytorch_model", "pytorch_model": "model"}.get(self.stem, self.stem)

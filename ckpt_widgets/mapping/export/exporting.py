@@ -6,13 +6,14 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.gc_pause import gc_paused
+from ckpt_widgets.core.progress import progress_bar
 from ckpt_widgets.core.tasks import CancelledError, Progress
 from ckpt_widgets.core.wording import format_bytes
 from ckpt_widgets.formats.contents import Tensors
@@ -29,7 +30,7 @@ from ckpt_widgets.mapping.export.staging import Staging, staged
 if TYPE_CHECKING:
     from ckpt_widgets.mapping.merge import MergeReport
 
-_BAR_AFTER_SECONDS = 0.3
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class ExportOptions(TypedDict, total=False):
@@ -168,7 +169,7 @@ def _write_shards(
 def _may_pass(error: BaseException, source: Checkpoint | None) -> bool:
     """Whether the same export may succeed next time, so that its finished shards are worth their room."""
     if isinstance(error, OSError):
-        return error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        return error.errno not in _DISK_FULL
     is_remote = source is not None and "://" in source.name
     return is_remote or isinstance(error, CancelledError) or not isinstance(error, CheckpointError)
 
@@ -208,26 +209,10 @@ def _note_replaced_source(source: Checkpoint | None, replaced: list[Path]) -> li
     return ["The export replaced its own source. Open it again to go on working with it."]
 
 
-@contextmanager
-def _progress_of(progress: bool | Progress | None, destination: Destination) -> Iterator[Progress]:
-    if callable(progress) or not progress:
-        yield progress or (lambda done, total: None)
-        return
-    from tqdm.auto import tqdm
-
-    bars: list[Any] = []
-
-    def show(done: int, total: int) -> None:
-        if not bars:
-            name = destination.path.name
-            bars.append(tqdm(desc=name, total=total, initial=done, unit="B", unit_scale=True, delay=_BAR_AFTER_SECONDS))
-        bars[0].update(done - bars[0].n)
-
-    try:
-        yield show
-    finally:
-        for bar in bars:
-            bar.close()
+def _progress_of(progress: bool | Progress | None, destination: Destination) -> AbstractContextManager[Progress]:
+    if callable(progress):
+        return nullcontext(progress)
+    return progress_bar(destination.path.name) if progress else nullcontext(lambda done, total: None)
 
 
 @contextmanager
@@ -237,7 +222,7 @@ def _explained(path: object) -> Iterator[None]:
     except CheckpointError:
         raise
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        is_full = error.errno in _DISK_FULL
         advice = "Free some space, or export to another disk" if is_full else "Choose a path that you may write to"
         raise CheckpointError(
             f"{path} could not be written: {error.strerror or error}. {advice}. The destination is as it was."

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,6 +25,7 @@ _STABLE_PACKAGES = {
     "numpy",
     "_operator",
 }
+_all_but_blob = attrgetter(*(name for name in TensorRecord.__struct_fields__ if name != "blob"))
 
 
 class Fingerprints:
@@ -33,7 +35,12 @@ class Fingerprints:
     def of(self, writer: Writer, payload: Payload) -> str | None:
         """None where the bytes depend on something that cannot be compared, such as a hook."""
         try:
-            return self._digest((ckpt_widgets.__version__, writer.name, payload))
+            # As plain tuples, which pickle without a call back into Python.
+            tensors = [
+                (key, record.blob and self._of_blob(record.blob), _all_but_blob(record))
+                for key, record in payload.tensors.items()
+            ]
+            return self._digest((ckpt_widgets.__version__, writer.name, payload.meta, payload.nest, tensors))
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError):
             return None
 

@@ -1,6 +1,8 @@
 """Writing files as independent, picklable jobs: here, on threads, or on any executor."""
 
+import ctypes
 import os
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +16,7 @@ from ckpt_widgets.core.tasks import CancelledError, Progress, thread_count
 from ckpt_widgets.formats.writing import Payload, Sink, Writer, bytes_held, tied_keys
 
 _POLL_SECONDS = 0.1
+_KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 _MEMORY_FOR_THREADS = 128 * 2**20
 _MEMORY_PER_THREAD = 24 * 2**20  # a sink's blocks
 
@@ -30,6 +33,7 @@ class Job:
         unfinished = self.path.with_name(f"{uuid.uuid4().hex}.unfinished")
         try:
             with unfinished.open("xb") as file:
+                _reserve(file.fileno(), self.nbytes)
                 sink = Sink(file, advance)
                 try:
                     self._write(self.payload, sink)
@@ -38,6 +42,13 @@ class Job:
             os.replace(unfinished, self.path)
         finally:
             unfinished.unlink(missing_ok=True)
+
+
+def _reserve(descriptor: int, nbytes: int) -> None:
+    """Allocate the file's blocks in one go, which speeds up writing. It is only a hint, so failure is ignored."""
+    # Not os.posix_fallocate, which writes to every block where the file system lacks the call.
+    if sys.platform == "linux" and sys.maxsize > 2**32:
+        ctypes.CDLL(None).fallocate(descriptor, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(nbytes))
 
 
 def run_jobs(jobs: Sequence[Job], executor: Executor | None, progress: Progress, *, resumed_bytes: int = 0) -> None:

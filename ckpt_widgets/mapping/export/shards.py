@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
 
+import msgspec
+
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.formats.contents import Tensors
 
@@ -47,4 +49,5 @@ def deal(tensors: Tensors, limit: int, *, goes_with: Mapping[str, str], weightle
 
 def index_of(names: Sequence[str], shards: Sequence[Tensors], total_size: int) -> bytes:
     weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
-    return json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}, indent=2).encode() + b"\n"
+    index = json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map})
+    return msgspec.json.format(index.encode(), indent=2) + b"\n"  # json's own indenting is several times slower

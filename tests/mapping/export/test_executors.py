@@ -47,6 +47,14 @@ def test_dask_gives_the_same_bytes(tmp_path, client, records, files_in, format):
         assert files_in(tmp_path / "dask") == files_in(local.path)
 
 
+def test_dask_runs_ops_and_hooks(tmp_path, client, source, files_in):
+    rules = "layers.{0,1}.weight -> joined | concat 1 | transpose\nlayers.2.weight -> {a,b} | split 0 4 6 | scale 2"
+    converter = cw.Converter(source, rules=rules, transfer_weight=lambda key, weight: weight + len(key))
+    converter.export(tmp_path / "local", max_shard_size=400, dtype="bfloat16")
+    converter.export(tmp_path / "dask", max_shard_size=400, dtype="bfloat16", executor=client.get_executor())
+    assert files_in(tmp_path / "dask") == files_in(tmp_path / "local")
+
+
 def test_a_dask_worker_killed_in_the_middle_of_a_shard(tmp_path, client, records, files_in):
     victim, here = tmp_path / "victim", os.getpid()
 

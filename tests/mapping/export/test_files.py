@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import ckpt_widgets as cw
-from ckpt_widgets.mapping.export import export_tensors, exporting
+from ckpt_widgets.mapping.export import export_tensors
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_progress_rises_to_the_total(tmp_path, export, source, max_shard_size):
 
 
 def test_the_bar(tmp_path, monkeypatch, capsys, export, source):
-    monkeypatch.setattr(exporting, "_BAR_AFTER_SECONDS", 0)
+    monkeypatch.setattr("ckpt_widgets.core.progress._BAR_AFTER_SECONDS", 0)
     export(source, tmp_path / "a.pt")
     assert "a.pt: 100%" in capsys.readouterr().err
     export(source, tmp_path / "b.pt", progress=False)

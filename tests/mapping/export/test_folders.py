@@ -193,3 +193,22 @@ def test_sizes(size, nbytes):
 def test_bad_sizes(size):
     with pytest.raises(cw.CheckpointError, match="max_shard_size"):
         parse_size(size)
+
+
+def test_a_whole_model_is_not_put_beside_an_adapter(tmp_path, export, source):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(cw.CheckpointError, match="holds an adapter"):
+        export(source, tmp_path, overwrite=True)
+
+
+def test_a_conversion_from_start_to_end(tmp_path):
+    model = llama()
+    state = {f"module.{key}": tensor for key, tensor in model.state_dict().items() if key != "lm_head.weight"}
+    torch.save({"state_dict": state | {"module.spare": torch.ones(1)}, "epoch": 3}, tmp_path / "run.ckpt")
+    with torch.device("meta"):
+        target = llama()
+    converter = cw.Converter(tmp_path / "run.ckpt", target, "^module ->\nspare | drop")
+    report = converter.export(tmp_path / "out", max_shard_size="1kB", dtype="bfloat16")
+    assert (report.tensors, report.dropped) == (len(model.state_dict()), 1)
+    assert config_in(tmp_path / "out")["dtype"] == "bfloat16"
+    assert_loads_as(tmp_path / "out", model.bfloat16())

@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import Executor, Future
 from functools import partial
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -215,3 +216,19 @@ def test_what_user_code_computes_is_never_resumed(tmp_path, monkeypatch, source)
         return records
 
     assert resumed_after(lambda: records, edited, tmp_path / "out") == 3
+
+
+def test_a_conversion_resumes_until_its_rules_change(tmp_path, source):
+    def converted(factor):
+        rules = f"layers.{{0,1}}.weight -> joined | concat 0 | cast float16\nlayers.2 | scale {factor}"
+        return lambda: cw.Converter(source, rules=rules).checkpoint().records
+
+    assert resumed_after(converted(2), converted(2), tmp_path / "same") == 4
+    assert resumed_after(converted(2), converted(3), tmp_path / "other") == 3
+
+
+def test_a_source_behind_a_url_resumes(tmp_path, source):
+    url = f"memory://{tmp_path.name}/weights.safetensors"
+    with fsspec.open(url, "wb") as file:
+        file.write(source.read_bytes())
+    assert resumed_after(*[lambda: cw.Checkpoint(url).records] * 2, tmp_path / "out") == 4
