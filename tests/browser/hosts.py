@@ -42,6 +42,11 @@ def build_front_end():
     return subprocess.run(["node", "js/build.mjs"], cwd=ROOT, capture_output=True, text=True).stderr
 
 
+def write_notebook(path, code=""):
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)], metadata=kernel), path)
+
+
 @contextmanager
 def chromium():
     """The Chromium on PATH, or else the one that `playwright install chromium` fetched."""
@@ -106,9 +111,16 @@ class Server:
         with direct.open(urllib.request.Request(self.url(path), method=method), timeout=60) as response:
             return response.read()
 
+    def is_ready(self):
+        try:
+            self.fetch(self.ready_path)
+        except OSError:
+            return False
+        return True
+
     def __enter__(self):
         # Folders of its own keep the user's settings, workspaces and kernels out of it.
-        homes = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+        homes = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR", "XDG_STATE_HOME")
         environment = os.environ | {name: str(self.folder / ".home" / name) for name in homes}
         log = self.folder / "server.log"
         with log.open("w") as output:
@@ -116,11 +128,9 @@ class Server:
             self.process = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=output, stderr=output)
         deadline = time.monotonic() + 2 * PATIENCE_MS / 1000
         while self.process.poll() is None and time.monotonic() < deadline:
-            try:
-                self.fetch(self.ready_path)
+            if self.is_ready():
                 return self
-            except OSError:
-                time.sleep(0.2)
+            time.sleep(0.2)
         self.__exit__()
         raise RuntimeError(f"The server did not start:\n{log.read_text()}")
 
@@ -154,10 +164,7 @@ class JupyterLab(Server):
 
     def open(self, browser):
         name = f"notebook-{next(self._numbers)}.ipynb"
-        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-        nbformat.write(
-            nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata=kernel), self.folder / name
-        )
+        write_notebook(self.folder / name)
         return Notebook(browser, self, name)
 
 
@@ -173,6 +180,11 @@ class Notebook(WidgetPage):
 
     def wait_for_kernel(self):
         self.page.wait_for_function(_KERNEL_IS_READY)
+
+    def set_subshells(self, setting):
+        """With "perCommTarget", widgets are answered on a thread, even while a cell runs; with "disabled", after it."""
+        kernel = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+        self.page.evaluate(f"(setting) => {{ {kernel}.commsOverSubshells = setting; }}", setting)
 
     def command(self, name):
         """Run one of the host's commands, and wait until it is done."""
