@@ -154,6 +154,11 @@ class MixModule:
             raise CheckpointError(f"{' and '.join(lacking)} can see no GPU, so nothing was moved. Stay on 'cpu'.")
         for part in parts:
             _as_module(part).to(places[part.backend])
+        for model in [member for _, member in _members(self) if isinstance(member, MixModule)]:
+            for name, value in vars(model).items():
+                for backend, place in places.items():
+                    if (framework := sys.modules.get(backend)) and type(value) is framework.Tensor:
+                        setattr(model, name, value.to(place))
         return self
 
 

@@ -94,7 +94,7 @@ class WeightTrans:
         def transfer(key: str, weight: "torch.Tensor") -> Any:
             if key not in known:
                 return weight
-            if type(self).transfer_weight is WeightTrans.transfer_weight:
+            if self.__transfers_by_default():
                 return weight.float() if weight.is_floating_point() else weight
             # An array always has values, so this fails on a meta tensor and is called again with the real one.
             return read_array(record_of(self.transfer_weight(key, from_torch(weight)), "transfer_weight's result"))
@@ -121,11 +121,13 @@ class WeightTrans:
     def _repr_mimebundle_(self, **options: Any) -> Any:
         return self.editor._repr_mimebundle_(**options)
 
+    def __transfers_by_default(self) -> bool:
+        return getattr(self.transfer_weight, "__func__", None) is WeightTrans.transfer_weight
+
     def __convert(self, source: Tensors, target: Tensors) -> Tensors:
         """Each method is called once per key, in the source's order, since a subclass may keep state."""
         rules = self.editor.rules if "editor" in vars(self) else ""
-        is_default = type(self).transfer_weight is WeightTrans.transfer_weight
-        if self.source_type != self.target_type and is_default and not rules.strip():
+        if self.source_type != self.target_type and self.__transfers_by_default() and not rules.strip():
             _warn(
                 f"The source is {self.source_type} and the target is {self.target_type}, which stores a Linear's "
                 "weight transposed. Override transfer_weight: a square one gives no other warning."
@@ -171,7 +173,8 @@ def _as_path(prefix: Sequence[Any] | None) -> tuple[Any, ...]:
 def _after_rules(source: Tensors, target: Tensors, rules: str) -> list[tuple[str, TensorRecord]]:
     if not rules.strip():
         return list(source.items())
-    plan = plan_of(Converter(*(Checkpoint(Contents({MAIN_GROUP: side})) for side in (source, target)), rules))
+    sides = [Checkpoint(Contents({MAIN_GROUP: side})) for side in (source, target)]
+    plan = plan_of(Converter(sides[0], sides[1], rules))
     rows = {number: plan.row(number) for number in plan.ids.tolist()}
     if faults := [f"{row.key} ({row.hint})" for row in rows.values() if row.status in ("error", "collision")]:
         raise CheckpointError(f"The editor's rules fail on {listed(faults)}. Mend them, or clear them.")

@@ -1,6 +1,5 @@
 """A checkpoint as the dict that `torch.load` or `paddle.load` would give, reading each tensor on access."""
 
-import os
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -79,7 +78,7 @@ def open_at(source: Any, prefix: Sequence[Any]) -> Checkpoint:
 
 def backend_of(checkpoint: Checkpoint) -> str:
     is_paddle = any(record.backend == "paddle" for record in checkpoint.records.values())
-    return "paddle" if is_paddle or os.fspath(checkpoint.name).endswith(".pdparams") else "torch"
+    return "paddle" if is_paddle or checkpoint.name.endswith(".pdparams") else "torch"
 
 
 def as_loaded(checkpoint: Checkpoint, prefix: Sequence[Any]) -> MutableMapping[Any, Any]:

@@ -16,7 +16,7 @@ from ckpt_widgets.formats.location import FileBlob
 
 _STORED_BLOBS = (ArrayBlob, MemberBlob, StorageBlob)  # as files are: reading them computes nothing
 _BLOCK_BYTES = 8 * 2**20
-_CACHED_BLOCK_BYTES = 512 * 2**10  # from a local file: still in the processor's cache when it is written
+_CACHED_BLOCK_BYTES = 2**20  # from a local file: still in the processor's cache when it is written
 
 
 @dataclass(frozen=True)

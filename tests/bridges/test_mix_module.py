@@ -61,7 +61,7 @@ def test_train_with_both_optimizers_save_and_reload(tmp_path):
     fresh = Net(seed=1)
     assert not np.allclose(outputs(fresh), outputs(model))
     assert fresh.load_state_dict_from_file(tmp_path / "new" / "model") == ([], [])
-    np.testing.assert_array_equal(outputs(fresh), outputs(model))
+    np.testing.assert_array_equal(outputs(fresh.to("cpu")), outputs(model))
 
 
 def test_the_file_has_the_layout_of_fastnlp(tmp_path):
@@ -69,6 +69,14 @@ def test_the_file_has_the_layout_of_fastnlp(tmp_path):
     saved = pickle.loads((tmp_path / "model.pkl").read_bytes())
     torch.testing.assert_close(torch.load(io.BytesIO(saved["torch"])), model.state_dict("torch"))
     np.testing.assert_array_equal(saved["paddle"]["head.0.weight"], model.head[0].weight.numpy())
+
+
+def test_a_conversion_onto_one_sorts_its_tensors_by_framework(tmp_path):
+    model = Net()
+    cw.Converter(values(model), model).export(tmp_path / "model.pkl")
+    saved = pickle.loads((tmp_path / "model.pkl").read_bytes())["paddle"]
+    assert saved.pop("StructuredToParameterName@@")["shift"] == model.shift.name
+    assert list(saved) == list(model.state_dict("paddle"))
 
 
 def test_names_and_backends():

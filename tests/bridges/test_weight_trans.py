@@ -133,7 +133,7 @@ def test_a_mismatch_and_a_collision_warn_and_are_written(files, tmp_path):
 def test_a_forgotten_return_is_an_error(files, tmp_path):
     trans = Renaming(*files())
     trans.transfer_weight = lambda key, weight: None
-    with pytest.raises(cw.CheckpointError, match="transfer_weight returns for new.weight"):
+    with pytest.raises(cw.CheckpointError, match=r"transfer_weight returns for new.weight"):
         trans.source2target(tmp_path / "out")
 
 

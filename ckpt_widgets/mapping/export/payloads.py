@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.kinds import EMBEDDING, kind_of
@@ -31,6 +33,7 @@ def plan_payloads(
     writer = destination.writer
     _check_options(destination, nest, max_shard_size, ties)
     _check_tensors(tensors, destination)
+    tensors = _as_the_target_has_them(tensors, target)
     tied = _ties_to_embeddings(tensors)
     implied = {key: tied.get(first, first) for key, first in aliases.items() if key not in tensors and first in tensors}
     meta = carried_metadata(source, target, metadata)
@@ -85,12 +88,25 @@ def _check_tensors(tensors: Tensors, destination: Destination) -> None:
         )
 
 
+def _as_the_target_has_them(tensors: Tensors, target: Checkpoint | None) -> Tensors:
+    """Paddle's files name each parameter, and a mixed file sorts them by framework."""
+    models = {} if target is None else target.records
+    if not any(record.backend == "paddle" for record in models.values()):
+        return tensors
+    return {
+        key: replace(record, backend=model.backend, native_name=model.native_name)
+        if (model := models.get(key))
+        else record
+        for key, record in tensors.items()
+    }
+
+
 def _ties_to_embeddings(tensors: Tensors) -> dict[str, str]:
     """Each tied key and the one that stands for it: an embedding if there is one, as models tie their heads to it."""
     classes: dict[str, list[str]] = {}
     for key, first in tied_keys(tensors).items():
         classes.setdefault(first, [first]).append(key)
-    ties = {}
+    ties: dict[str, str] = {}
     for keys in classes.values():
         kept = next((key for key in keys if kind_of(key, tensors) == EMBEDDING), keys[0])
         ties |= {key: kept for key in keys if key != kept}

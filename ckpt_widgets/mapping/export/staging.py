@@ -6,6 +6,7 @@ mixed. A journal lets those moves be undone, by this process or, after a kill, b
 """
 
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -17,7 +18,7 @@ from pathlib import Path
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.mapping.export.destination import Destination
 
-_MAX_NAME_CHARACTERS = 60
+_MAX_NAME_BYTES = 240
 
 
 class Staging:
@@ -96,7 +97,8 @@ def staged(destination: Destination) -> Iterator[Staging]:
 
 def _staging_place(destination: Destination) -> Path:
     path = destination.path
-    name = f".{path.name[:_MAX_NAME_CHARACTERS]}.partial"
+    is_long = len(os.fsencode(path.name)) > _MAX_NAME_BYTES
+    name = f".{hashlib.sha256(os.fsencode(path.name)).hexdigest() if is_long else path.name}.partial"
     # A rename cannot leave a file system, and the parent of a home or a mounted folder is often read-only.
     if path.is_dir() and (_is_mount(path) or not os.access(path.parent, os.W_OK)):
         return path / name
