@@ -63,9 +63,13 @@ def speed(path: Path, name: str, least: int) -> Result:
 
 
 def memory(work: str, code: str) -> Result:
-    imports = "import ckpt_widgets as cw; cw.Checkpoint, cw.diff\n"
+    # Eight threads, the most that any machine uses by default.
+    imports = "import concurrent.futures as futures, ckpt_widgets as cw; cw.Checkpoint, cw.diff\n"
+    imports += "threads = futures.ThreadPoolExecutor(8)\n"
     extra = (peak_memory(imports + code) - peak_memory(imports)) / 1e6
-    return Result(f"peak memory of {work}", "≤ 300 MB over the idle process", f"{extra:.0f} MB", extra <= 300)
+    return Result(
+        f"peak memory of {work}, on 8 threads", "≤ 300 MB over the idle process", f"{extra:.0f} MB", extra <= 300
+    )
 
 
 def growth(what: str, small: list[Path], large: list[Path]) -> Iterator[Result]:
@@ -88,8 +92,10 @@ def run(scratch: Path) -> Iterator[Result]:
     a, b = write_file(scratch / "a.safetensors", whole, 1), scratch / "b.pt"
     torch.save({next(iter(cw.Checkpoint(a))): whole.mul_(1.01).T.contiguous().T}, b)
     del whole
-    yield memory("a scan of one 1 GB tensor", f"cw.Checkpoint({str(a)!r}).stats()")
-    yield memory("a diff of two 1 GB tensors, one a transposed view", f"cw.diff({str(a)!r}, {str(b)!r})")
+    yield memory("a scan of one 1 GB tensor", f"cw.Checkpoint({str(a)!r}).stats(executor=threads)")
+    yield memory(
+        "a diff of two 1 GB tensors, one a transposed view", f"cw.diff({str(a)!r}, {str(b)!r}, executor=threads)"
+    )
     a.unlink()
     b.unlink()
 

@@ -46,15 +46,15 @@ def diff(a: Any, b: Any, *, executor: Executor | None = None, progress: Progress
         status = np.array([_status(left.get(key), right.get(key)) for key in keys], object)
         compared = status == "same"
         pairs = {key: (left[key], right[key]) for key in np.array(keys, object)[compared]}
-    for side in (0, 1):
-        require_values({key: pair[side] for key, pair in pairs.items()}, "compare")
+    for records in (left, right):
+        require_values({key: records[key] for key in pairs}, "compare")
     columns = _measure(list(pairs.values()), executor, progress)
     index = pd.Index(keys, dtype=object, name="key")
     frame = pd.DataFrame(columns, index[compared]).reindex(index)
     status[(frame["differing"] > 0).to_numpy()] = "changed"
     frame.insert(0, "status", status)
     frame["relation"], frame["differing"] = frame["relation"].fillna(""), frame["differing"].astype("Int64")
-    sides = {"a": _describe(first, left, keys), "b": _describe(second, right, keys)}
+    sides = {"a": _describe(first, left, index), "b": _describe(second, right, index)}
     for name in ("shape", "dtype"):
         for side, described in sides.items():
             frame[f"{name}_{side}"] = pd.Series(described[name], index, object)
@@ -101,10 +101,12 @@ def _status(a: TensorRecord | None, b: TensorRecord | None) -> str:
     return "same" if a.shape == b.shape and (a.dtype == _PAIRS) == (b.dtype == _PAIRS) else "reshaped"
 
 
-def _describe(checkpoint: Checkpoint, compared: Mapping[str, TensorRecord], keys: list[str]) -> dict[str, np.ndarray]:
+def _describe(checkpoint: Checkpoint, compared: Mapping[str, TensorRecord], keys: pd.Index) -> dict[str, np.ndarray]:
     """One side's shape and dtype for each key, or None where it lacks the key."""
     rows = checkpoint.frame.index.get_indexer(keys)
-    columns = {name: np.append(checkpoint.frame[name].to_numpy(object), None) for name in ("shape", "dtype")}
+    columns = {
+        name: np.append(checkpoint.frame[name].to_numpy(object), np.array([None])) for name in ("shape", "dtype")
+    }
     for key in checkpoint.quantized:
         if compared[key] is not checkpoint.records[key]:
             row = checkpoint.frame.index.get_loc(key)

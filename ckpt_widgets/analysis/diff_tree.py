@@ -74,7 +74,7 @@ class DiffTree:
         """A tensor's row of the diff; or a module's counts by status, and its figures as if it were one tensor."""
         place = {"path": node.path, "name": node.name, "level": node.level}
         if node.is_tensor:
-            return place | self._frame.iloc[node.rows[0]].to_dict()
+            return place | dict(self._frame.iloc[node.rows[0]])
         counts = dict(zip(STATUSES, np.bincount(self._codes[node.rows], minlength=len(STATUSES)), strict=True))
         if not counts["same"] + counts["changed"]:
             return place | {"counts": counts}

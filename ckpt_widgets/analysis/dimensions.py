@@ -16,7 +16,7 @@ from ckpt_widgets.core.strides import Shape
 # Each size, and the names that it goes by. A model may state several widths, for its dense layers and its experts.
 _NAMES = {
     "E": re.compile(r"expert_num|num_experts|num_local_experts|n_routed_experts|moe_num_experts|n_experts"),
-    "H": re.compile(r"hidden_size"),
+    "H": re.compile(r"(true_|attention_)?hidden_size"),
     "I": re.compile(r"(\w+_)?intermediate_size(_\w+)?"),
     "K": re.compile(r"num_experts_per_tok|moe_top_?k"),
 }
@@ -69,7 +69,7 @@ def check_dimensions(source: Any) -> pd.DataFrame:
 
 
 def _stated_sizes(meta: Mapping[str, Any]) -> dict[str, list[_Stated]]:
-    """The sizes by symbol, from the shallowest place that states each."""
+    """The sizes by symbol, those nearest the top first."""
     stated: dict[str, list[_Stated]] = {}
     level = [meta]
     for _ in range(_MAX_DEPTH):
@@ -77,7 +77,7 @@ def _stated_sizes(meta: Mapping[str, Any]) -> dict[str, list[_Stated]]:
         numbers = [_Stated(name.rpartition(".")[2], size) for name, value in items if (size := _as_size(value))]
         for symbol, pattern in _NAMES.items():
             if found := [number for number in numbers if pattern.fullmatch(number.name)]:
-                stated.setdefault(symbol, found)
+                stated.setdefault(symbol, []).extend(found)
         level = [value for name, value in items if isinstance(value, Mapping) and not _OTHER_TOWER.search(name)]
     if "I" in stated:
         stated["2I"] = [_Stated(f"2 × {each.name}", 2 * each.value) for each in stated["I"]]
@@ -144,7 +144,8 @@ def _check_experts(checkpoint: Checkpoint, stated: dict[str, list[_Stated]]) -> 
 def _check_ranks(checkpoint: Checkpoint) -> Iterator[_Row]:
     pairs = rank_checks(checkpoint)
     pairs["template"] = fold_all(list(pairs["b_key"]))
-    for (template, a_rank, b_rank), group in pairs.groupby(["template", "a_rank", "b_rank"], sort=False):
+    for _, group in pairs.groupby(["template", "a_rank", "b_rank"], sort=False):
+        template, a_rank, b_rank = group[["template", "a_rank", "b_rank"]].iloc[0]
         ok = a_rank == b_rank
         message = f"B's rank is {b_rank:,}, {'as' if ok else 'but'} A's is {a_rank:,}."
         yield group["b_key"].iloc[0] if len(group) == 1 else template, len(group), "rank", a_rank, b_rank, ok, message

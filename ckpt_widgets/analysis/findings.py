@@ -11,7 +11,6 @@ from ckpt_widgets.analysis import roles
 from ckpt_widgets.analysis.duplicates import find_duplicates
 from ckpt_widgets.analysis.siblings import scale_outliers
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
-from ckpt_widgets.core.blobs import ComputedBlob
 from ckpt_widgets.core.keys import format_ranges
 from ckpt_widgets.core.kinds import EMBEDDING
 from ckpt_widgets.core.scan import stats_frame
@@ -122,10 +121,11 @@ def _scan_slices(
     checkpoint: Checkpoint, keys: Iterable[str], executor: Executor | None, progress: Progress | None
 ) -> dict[str, pd.DataFrame]:
     """The statistics of each index of the first axis (an expert, a row), for as many tensors as is cheap."""
-    found, slices_left, bytes_left = {}, _MOST_SLICES, _MOST_SLICED_BYTES
+    found: dict[str, pd.DataFrame] = {}
+    slices_left, bytes_left = _MOST_SLICES, _MOST_SLICED_BYTES
     for key in keys:
         record = checkpoint.records[key]
-        is_cheap = record.is_contiguous and not isinstance(record.blob, ComputedBlob) and record.nbytes <= bytes_left
+        is_cheap = record.is_contiguous and record.blob and record.blob.is_seekable and record.nbytes <= bytes_left
         if len(record.shape) >= 2 and record.shape[0] <= slices_left and is_cheap and len(found) < _MOST_SLICED:
             slices = {str(index): record.select(0, index) for index in range(record.shape[0])}
             found[key] = stats_frame(slices, executor=executor, progress=progress)

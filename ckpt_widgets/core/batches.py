@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ckpt_widgets.core.blobs import Blob, ComputedBlob
+from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY, as_bytes
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.gc_pause import gc_paused
@@ -112,8 +112,8 @@ def _make_batches(wholes: Sequence[Piece], sizes: list[int], limit: int) -> tupl
 
 
 def _cut(whole: Piece, limit: int) -> Iterable[tuple[Piece, int]]:
-    # Each piece of a computed tensor would compute all of it, and of one in memory would send all of it to a worker.
-    is_cheap = all(each.blob and each.blob.name and not isinstance(each.blob, ComputedBlob) for each in whole)
+    # Each piece of a computed or compressed tensor would decode it again, and of one in memory would send all of it.
+    is_cheap = all(each.blob and each.blob.name and each.blob.is_seekable for each in whole)
     width = sum(ITEMSIZE[record.dtype] for record in whole)
     for record in whole:
         if is_cheap and not record.is_contiguous:

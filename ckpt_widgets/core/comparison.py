@@ -68,7 +68,8 @@ def _compare_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         stats = fastest_row_stats()(a)
         out[:, NORM_A] = out[:, NORM_B] = stats[:, statistics.NORM]
         out[stats[:, statistics.FINITE] > 0, OFFSET_LOW : OFFSET_HIGH + 1] = 0
-        out[np.ix_(out[:, NORM_A] > 0, [COSINE, FACTOR_LOW, FACTOR_HIGH])] = 1
+        for column in (COSINE, FACTOR_LOW, FACTOR_HIGH):
+            out[out[:, NORM_A] > 0, column] = 1
         return out
     if not width:
         return np.tile(_NOTHING, (height, 1))

@@ -34,10 +34,6 @@ NAN, INF, ZERO, FINITE, MIN, MAX, MEAN, STD, NORM = range(len(Stats._fields))
 NO_VALUES = np.array([0, 0, 0, 0, np.nan, np.nan, np.nan, np.nan, 0])
 
 
-def array_stats(array: np.ndarray) -> Stats:
-    return Stats.from_row(row_stats(array[np.newaxis])[0])
-
-
 def row_stats(array: np.ndarray, *, skip_zeros: bool = False) -> np.ndarray:
     """A row of `Stats`' fields for each `array[i]`. With `skip_zeros`, zeros are counted and otherwise left out."""
     height, width = len(array), prod(array.shape[1:])

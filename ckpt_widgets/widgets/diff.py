@@ -60,7 +60,7 @@ class DiffPanel(Panel):
         return super().state()
 
     def saved_requests(self) -> Iterable[Request]:
-        requests = [("summary", {}), ("tree", {"toggled": [], **FIRST_PAGE}), ("largest", FIRST_PAGE)]
+        requests: list[Request] = [("summary", {}), ("tree", {"toggled": [], **FIRST_PAGE}), ("largest", FIRST_PAGE)]
         return [] if self.frame is None else requests
 
     def summary_html(self) -> str:
@@ -120,7 +120,7 @@ class DiffPanel(Panel):
     def tensor(self, key: str) -> dict[str, Any] | None:
         if self.frame is None or self._compared_rules or key not in self.frame.index:
             return None
-        return self.frame.loc[key].to_dict()
+        return dict(self.frame.loc[key])
 
     def _other(self) -> Checkpoint:
         """The other side's group of the same name, once the user has switched groups."""
@@ -159,7 +159,7 @@ class DiffPanel(Panel):
         self._badge = (f"{len(differing):,}", tone) if len(differing) else None
         # Through rules the keys are the target's, which the tree does not show.
         groups = {} if rules else differing.groupby("status").groups
-        self.scope.set_badges("diff", [Badge(status, "info", list(keys)) for status, keys in groups.items()])
+        self.scope.set_badges("diff", [Badge(str(status), "info", list(keys)) for status, keys in groups.items()])
 
 
 def _converted(converter: "Converter", rules: str) -> Checkpoint:

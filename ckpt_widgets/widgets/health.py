@@ -15,8 +15,8 @@ from ckpt_widgets.widgets.reading import bytes_to_read, finish_job, ignored_face
 _LABELS = {"nan": "NaN", "inf": "Inf", "zero": "all zero", "float16": "float16 overflow", "unread": "unreadable"}
 
 
-def _label(finding: str) -> str:
-    return _LABELS.get(finding, finding)
+def _label(finding: object) -> str:
+    return _LABELS.get(str(finding), str(finding))
 
 
 class HealthPanel(Panel):

@@ -60,7 +60,7 @@ class LayoutPanel(Panel):
     @answers
     def tensor(self, key: str) -> dict[str, Any]:
         is_safe, words = check_c_indexing(self.scope.checkpoint.records[key])
-        return self._frames()[0].loc[key].to_dict() | {"key": key, "c_safe": is_safe, "c_check": words}
+        return dict(self._frames()[0].loc[key]) | {"key": key, "c_safe": is_safe, "c_check": words}
 
     def _blame(self, layouts: pd.DataFrame) -> str:
         """Whether the tensors in which the scan found NaN or infinity lie oddly."""
@@ -84,7 +84,7 @@ class LayoutPanel(Panel):
         views, mismatches = int(_is_odd(layouts).sum()), int((~dimensions["ok"]).sum())
         self._badge = (f"{mismatches:,}", "warning") if mismatches else (f"{views:,}", "info") if views else None
         badges = [
-            Badge(layout, "info", list(keys))
+            Badge(str(layout), "info", list(keys))
             for layout, keys in layouts.groupby("layout").groups.items()
             if layout != "contiguous"
         ]

@@ -1,8 +1,15 @@
+import json
+
 import pytest
 import torch
 
 import ckpt_widgets as cw
+from ckpt_widgets.analysis.dimensions import check_dimensions
 from ckpt_widgets.analysis.findings import findings, summarize_findings
+from ckpt_widgets.analysis.layout import layout_frame
+from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.formats.contents import Contents
+from ckpt_widgets.formats.derived_blobs import UnreadableBlob
 
 HUB_MODELS = [
     "openai-community/gpt2",
@@ -133,13 +140,25 @@ def test_tensors_without_values_do_not_stop_the_scan():
     assert alarms({"a": torch.ones(2, device="meta")}) == [("a", "unread")]
 
 
-def test_every_readable_case_of_the_corpus(shared):
-    import json
+def test_an_unreadable_tensor_gives_its_reason():
+    record = TensorRecord("float32", (2,), UnreadableBlob("m.gguf", 8, "Its quantization is unknown."))
+    frame = findings(Contents({"state_dict": {"w": record}}))
+    assert frame[["finding", "message"]].to_numpy().tolist() == [["unread", "Its quantization is unknown."]]
 
+
+def test_the_sample_run_has_three_faults(tmp_path):
+    assert [finding for _, finding in alarms(cw.samples.training_run(tmp_path))] == ["nan", "zero", "scale"]
+
+
+def test_every_readable_case_of_the_corpus(shared):
     for name, case in json.loads((shared / "corpus/expected.json").read_text()).items():
         if "error" not in case:
             checkpoint = cw.Checkpoint(shared / "corpus" / case["path"])
             frame = findings(checkpoint)
+            assert (
+                layout_frame(checkpoint).index.equals(checkpoint.frame.index)
+                and check_dimensions(checkpoint)["ok"].all()
+            )
             assert ("gate_lora_b" in set(frame["key"])) == (name == "lora-moe-dump")
             assert set(cw.diff(checkpoint, checkpoint)["status"]) == {"same"}
 

@@ -114,3 +114,11 @@ def test_tiny_tensors_share_tasks(tmp_path):
         stats = cw.Checkpoint(tmp_path / "m.safetensors").stats(executor=executor)
     assert len(executor.sent) < 10
     assert stats["mean"].tolist() == [int(key.split(".")[1]) for key in stats.index]
+
+
+def test_a_compressed_tensor_is_inflated_by_one_task(tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "TASK_BYTES", 2**17)
+    np.savez_compressed(tmp_path / "m.npz", w=np.full(2**18, 2, np.float32))
+    with Recording() as executor:
+        assert cw.Checkpoint(tmp_path / "m.npz").stats(executor=executor).loc["w", "norm"] == 1024
+    assert len(executor.sent) == 1

@@ -15,7 +15,7 @@ from ckpt_widgets.core import batches, scan
 from ckpt_widgets.core.compiled import compiled_row_stats
 from ckpt_widgets.core.dtypes import NUMPY, as_numbers
 from ckpt_widgets.core.histogram import value_histogram
-from ckpt_widgets.core.statistics import Stats, array_stats, row_stats
+from ckpt_widgets.core.statistics import FINITE, Stats, row_stats
 from ckpt_widgets.core.tasks import CancelledError
 
 COLUMNS = ["nan", "inf", "zero", "min", "max", "mean", "std", "norm"]
@@ -55,13 +55,13 @@ def test_any_bits_of_any_dtype_agree_with_exact_arithmetic(dtype, count):
     raw = np.random.default_rng(count).integers(0, 2 if dtype == "bool" else 256, count * NUMPY[dtype].itemsize)
     array = raw.astype(np.uint8).view(NUMPY[dtype])
     assert_agrees(cw.Checkpoint({"w": array}).stats().loc["w"], array)
-    assert_agrees([getattr(array_stats(array), name) for name in COLUMNS], array)
+    assert_agrees(np.delete(row_stats(array[np.newaxis]), FINITE), array)
 
 
 @given(arrays(np.float32, st.tuples(st.integers(1, 4), st.integers(1, 40))))
 def test_the_compiled_loop_agrees_row_by_row(rows):
     for found, row in zip(compiled_row_stats(rows), rows, strict=True):
-        assert_agrees(np.delete(found, Stats._fields.index("finite")), row)
+        assert_agrees(np.delete(found, FINITE), row)
 
 
 @pytest.mark.parametrize(
