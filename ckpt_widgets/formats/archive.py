@@ -52,8 +52,11 @@ class Archive:
                 ) from error
         limits.check_limit(file.name, "zip members", len(self.members), limits.MAX_KEYS)
 
-    def blob(self, name: str) -> "MemberBlob":
-        """A new blob for a member. Keep it where tensors share the member as their storage."""
+    def blob(self, name: str, *, checked: bool = False) -> "MemberBlob":
+        """A new blob for a member. Keep it where tensors share the member as their storage.
+
+        With `checked`, an uncompressed member that is read through must match its checksum, as a compressed one must.
+        """
         info = self.members.get(name)
         if info is None:
             raise damaged(self.file.name, f"its member {name} is absent")
@@ -67,13 +70,14 @@ class Archive:
         if info.header_offset < 0 or end > self.file.size or (is_stored and info.file_size != info.compress_size):
             raise damaged(self.file.name, f"its member {name} lies outside the file")
         limits.check_expansion(self.file.name, info.compress_size, info.file_size)
-        return MemberBlob(self.file, info)
+        return MemberBlob(self.file, info, checked)
 
 
 class MemberBlob(Blob):
     """Where a member's bytes start is in a header just before them, which is read on opening, not on indexing."""
 
-    def __init__(self, file: Blob, info: zipfile.ZipInfo) -> None:
+    def __init__(self, file: Blob, info: zipfile.ZipInfo, is_checked: bool) -> None:
+        self.is_checked = is_checked
         self.file, self.name, self.size = file, file.name, info.file_size
         self.header_offset, self.stored_size, self.crc = info.header_offset, info.compress_size, info.CRC
         self.is_deflated = info.compress_type == zipfile.ZIP_DEFLATED
@@ -89,7 +93,8 @@ class MemberBlob(Blob):
             file.close()
             raise
         start = self.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        return (_InflatingReader if self.is_deflated else _StoredReader)(self, file, start)
+        kind = _InflatingReader if self.is_deflated else _CheckedReader if self.is_checked else _StoredReader
+        return kind(self, file, start)
 
 
 class _StoredReader(Reader):
@@ -108,7 +113,26 @@ class _StoredReader(Reader):
         self._file.close()
 
 
-class _InflatingReader(_StoredReader):
+class _CheckedReader(_StoredReader):
+    """Sums the bytes for as long as they are read in order. It fills in a short gap, such as an array's header."""
+
+    _produced = _crc = 0
+
+    def _fill(self, position: int, buffer: memoryview) -> None:
+        if 0 < (gap := position - self._produced) <= _DIRECTORY_BUFFER_BYTES:
+            self._sum(self._file.read(self._start + self._produced, gap))
+        super()._fill(position, buffer)
+        if position == self._produced:
+            self._sum(buffer)
+
+    def _sum(self, chunk: bytes | memoryview) -> None:
+        self._produced += len(chunk)
+        self._crc = zlib.crc32(chunk, self._crc)
+        if self._produced == self._member.size and self._crc != self._member.crc:
+            raise damaged(self._member.name, "a zip member fails its checksum")
+
+
+class _InflatingReader(_CheckedReader):
     """Inflates forwards in bounded memory; a read behind the last starts over."""
 
     def __init__(self, member: MemberBlob, file: Reader, start: int) -> None:
@@ -140,8 +164,5 @@ class _InflatingReader(_StoredReader):
             raise damaged(member.name, f"a zip member does not inflate ({error})") from error
         if not chunk and (not pending or self._inflater.eof):
             raise damaged(member.name, "a zip member ends early")
-        self._produced += len(chunk)
-        self._crc = zlib.crc32(chunk, self._crc)
-        if self._produced == member.size and self._crc != member.crc:
-            raise damaged(member.name, "a zip member fails its checksum")
+        self._sum(chunk)
         return chunk

@@ -3,6 +3,7 @@
 The msgpack package reads a value only whole, so containers and arrays are walked here, and it decodes the rest.
 """
 
+import re
 from math import prod
 from typing import Any
 
@@ -11,14 +12,20 @@ from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.errors import require
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import read_array
-from ckpt_widgets.formats.contents import Contents
+from ckpt_widgets.formats.contents import MAIN_GROUP, Contents
 from ckpt_widgets.formats.cursor import Cursor, parsing
 from ckpt_widgets.formats.derived_blobs import join_flat_parts
 from ckpt_widgets.formats.grouping import contents_of
 from ckpt_widgets.formats.probe import Probe
+from ckpt_widgets.formats.tree import TreeWalker
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3  # Flax's extension codes
 _CHUNKED = "__msgpack_chunked_array__"
+_FIRST_KEY = re.compile(
+    rb"(?s)\xa1[ -~]|\xa2[ -~]{2}|\xa3[ -~]{3}|([\xa4-\xbf]|\xd9.)[ -~]{4}"  # a length, then ASCII
+    rb"|[\xa2-\xbf][ -~]{0,3}[\xc2-\xef][\x80-\xbf]"  # or other UTF-8
+)
+_COLLECTIONS = {"params", "target", "state_dict", "opt_state", "optimizer", "step"}
 
 # By a value's first byte: its kind, and its length or the layout of the length that follows.
 _HEADS: dict[int, tuple[str, int | str]] = {
@@ -42,8 +49,7 @@ def sniff(file: Probe) -> bool:
     after = file.head[1 + {"B": 1, "H": 2, "I": 4}.get(str(length), 0) :]
     if kind == "extension":
         return after.startswith(bytes([_ARRAY, 0x93]))
-    starts_with_text = len(after) > 2 and _HEADS.get(after[0], ("",))[0] == "text"
-    return kind == "map" and length != 0 and starts_with_text
+    return kind == "map" and length != 0 and bool(_FIRST_KEY.match(after))
 
 
 def index(file: Probe) -> Contents:
@@ -52,7 +58,14 @@ def index(file: Probe) -> Contents:
         root = tree.value(depth=0)
         if left := file.blob.size - tree.cursor.position:
             raise ValueError(f"{left:,} bytes follow its end")
-    contents = contents_of(root, file.name)
+    if isinstance(root, dict) and _COLLECTIONS.isdisjoint(root):
+        # A bare tree of parameters, as transformers saves: its `model` is one part, beside `lm_head`.
+        walker = TreeWalker(file.name)
+        tensors, rest = walker.flatten(root)
+        meta = {walker.label(name): value for name, value in rest.items()} if isinstance(rest, dict) else {}
+        contents = Contents({MAIN_GROUP: tensors}, meta, walker.problems)
+    else:
+        contents = contents_of(root, file.name)
     if tree.skipped:
         contents.problems.append(
             f"{file.name}: arrays of {', '.join(sorted(tree.skipped))} were skipped; torch lacks them."

@@ -20,11 +20,15 @@ def index(file: Probe) -> Contents:
     loader, root = plain_pickle.unpickled(file)
     blob = as_blob(root["torch"], file.blob)
     arrays = PaddleArrays(loader, file.name)
-    parts = {"paddle": arrays.apply_tables(root["paddle"]), "torch": load_embedded(blob, loader)}
-    walker = TreeWalker(file.name, arrays.recognize)
-    contents = Contents({MAIN_GROUP: {}}, problems=walker.problems)
-    for name in root:
-        rest = walker.flatten(parts[name], into=contents.weights)[1]
+    parts = {
+        "paddle": (arrays.apply_tables(root["paddle"]), arrays.recognize),
+        "torch": (load_embedded(blob, loader), loader.recognize),
+    }
+    contents = Contents({MAIN_GROUP: {}})
+    for saved, recognize in (parts[name] for name in root):
+        walker = TreeWalker(file.name, recognize)
+        rest = walker.flatten(saved, into=contents.weights)[1]
         contents.meta |= rest if isinstance(rest, dict) else {}
+        contents.problems += walker.problems
     contents.problems += loader.problems(file.name)
     return contents

@@ -47,7 +47,8 @@ def sniff_archive(file: Probe) -> bool:
 def index_archive(file: Probe) -> Contents:
     assert file.archive is not None
     arrays = _Arrays(file.blob)
-    tree = {name.removesuffix(_SUFFIX): arrays.read(file.archive.blob(name), name) for name in _members(file)}
+    members = {name: file.archive.blob(name, checked=True) for name in _members(file)}
+    tree = {name.removesuffix(_SUFFIX): arrays.read(member, name) for name, member in members.items()}
     return arrays.contents(tree)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
@@ -72,18 +72,18 @@ def index_jittor(file: Probe) -> Contents:
 class _Checksummed(Blob):
     """The checksum covers the whole file, so it is checked before the first values are read, not on indexing."""
 
-    is_seekable = False  # each worker that opens it pays for that
+    _sound: ClassVar[set[tuple[str, object]]] = set()  # kept by the process, since each task brings a new copy
 
     def __init__(self, file: Blob) -> None:
         self.file, self.name, self.size, self.is_due = file, file.name, file.size - _TRAILER_BYTES, False
 
     def open(self) -> Reader:
-        if self.is_due:
+        if self.is_due and (self.name, self.file.stamp) not in self._sound:
             digest = hashlib.sha1(usedforsecurity=False)
             with self.file.open() as reader:
                 for start in range(0, self.size, _HASH_BYTES):
                     digest.update(reader.read(start, min(_HASH_BYTES, self.size - start)))
                 if digest.digest() != reader.read(self.size, digest.digest_size):
                     raise damaged(self.name, "it fails Jittor's checksum")
-            self.is_due = False
+            self._sound.add((self.name, self.file.stamp))
         return self.file.open()

@@ -1,5 +1,7 @@
 """Indexing one file, and saying what a file is when it is no checkpoint."""
 
+import re
+
 from ckpt_widgets.core import limits
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.formats.contents import Contents, FileEntry
@@ -15,6 +17,15 @@ _PACKED = {
     b"Rar!": "rar",
     b"PK": "zip",
 }
+_UNSUPPORTED = {
+    r"\.(pdiparams|pdmodel)$": (
+        "is part of a Paddle inference model, whose weights are stored without names. "
+        "Load it with paddle.jit.load, and paddle.save its state_dict."
+    ),
+    r"\.data-\d+-of-\d+$|(ckpt.*|variables)\.index$|\.pb$|\.tflite$": (
+        "is in one of TensorFlow's own formats, which do not open. Save the weights as .weights.h5 or .npz."
+    ),
+}
 
 
 class NotACheckpointError(CheckpointError):
@@ -24,7 +35,7 @@ class NotACheckpointError(CheckpointError):
 def index_file(file: Probe) -> Contents:
     known = next((candidate for candidate in FILE_FORMATS if file.head and candidate.sniff(file)), None)
     if known is None:
-        raise NotACheckpointError(f"{file.name} {_diagnose(file.head)}")
+        raise NotACheckpointError(f"{file.name} {_diagnose(file.head, file.location.name.lower())}")
     contents = known.index(file)
     limits.check_limit(file.name, "keys", sum(map(len, contents.groups.values())), limits.MAX_KEYS)
     # A format lists the further files that it draws on, such as ONNX's external data.
@@ -34,7 +45,7 @@ def index_file(file: Probe) -> Contents:
     return contents
 
 
-def _diagnose(head: bytes) -> str:
+def _diagnose(head: bytes, name: str) -> str:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return "is empty (0 bytes): its download or save did not finish. Download or save it again."
@@ -47,6 +58,10 @@ def _diagnose(head: bytes) -> str:
         )
     if packer := next((name for magic, name in _PACKED.items() if head.startswith(magic)), None):
         return f"is a {packer} archive, not a checkpoint itself. Unpack it, and open what is inside."
+    if name.endswith(".json"):
+        return f"is not valid JSON: it starts with {head[:20]!r}, not with a brace. Mend it, or download it again."
+    if known := next((advice for ending, advice in _UNSUPPORTED.items() if re.search(ending, name)), None):
+        return known
     if len(head) < 16 and not head.decode("latin-1").strip().isprintable():
         return f"is cut short: it has only {len(head)} bytes. Download or save it again."
     if not head.strip(b"\0"):

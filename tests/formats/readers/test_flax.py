@@ -27,6 +27,11 @@ def test_a_train_state_opens_on_its_parameters(tmp_path):
     assert_holds(checkpoint.groups["opt_state"], {"0.mu": random(2)})
 
 
+def test_a_part_named_model_is_not_taken_for_the_whole(tmp_path):
+    path = save(tmp_path / "m.msgpack", {"lm_head": {"kernel": random(2)}, "model": {"norm": {"weight": random(3)}}})
+    assert_holds(path, {"lm_head.kernel": random(2), "model.norm.weight": random(3)})
+
+
 def test_chunked_arrays_are_joined(tmp_path, monkeypatch):
     monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", 3000)
     path = save(tmp_path / "flax_model.msgpack", {"Dense_0": dict(LAYER)})

@@ -40,6 +40,14 @@ def test_npy(tmp_path, version):
     assert_holds(tmp_path / "w.npy", {"tensor": ARRAYS["fortran"]})
 
 
+def test_a_changed_value_fails_the_checksum_as_it_does_in_numpy(tmp_path):
+    np.savez(path := tmp_path / "w.npz", w=np.ones(10_000, np.uint8))
+    path.write_bytes(path.read_bytes().replace(b"\1" * 10_000, b"\1" * 9999 + b"\2"))
+    checkpoint = cw.Checkpoint(path)
+    with pytest.raises(cw.CheckpointError, match="checksum"):
+        checkpoint["w"]
+
+
 def test_a_dict_saved_as_npy(tmp_path):
     np.save(tmp_path / "vgg.npy", {"conv": [random(30, 30), random(3)]})
     assert not assert_holds(tmp_path / "vgg.npy", {"conv.0": random(30, 30), "conv.1": random(3)}).problems
