@@ -22,15 +22,10 @@ from ckpt_widgets.mapping.engine.quantized import is_essential
 from ckpt_widgets.mapping.ops.base import Dequantize, Spec, dtype_named
 from ckpt_widgets.mapping.ops.numeric import Cast
 from ckpt_widgets.mapping.plan import Plan
+from ckpt_widgets.mapping.refusal import refuse_problems
 
 if TYPE_CHECKING:
     import torch
-
-_MOST_LISTED = 12
-_WAYS_THROUGH = {
-    "missing": 'missing="skip" leaves missing keys out, and missing="target" takes the target\'s values.',
-    "unexpected": 'unexpected="drop" leaves unexpected keys out, and unexpected="keep" keeps them.',
-}
 
 
 @dataclass
@@ -85,7 +80,9 @@ def convert(
     _check_choice("missing", missing, ("skip", "target"))
     _check_choice("unexpected", unexpected, ("drop", "keep"))
     result = Conversion(planner.source, planner.target, _wanted_dtype(dtype, planner.target))
-    _refuse(plan, allowed={name for name, choice in (("missing", missing), ("unexpected", unexpected)) if choice})
+    refuse_problems(
+        plan, allowed={name for name, choice in (("missing", missing), ("unexpected", unexpected)) if choice}
+    )
     ids = plan.ids
     is_dropped = (status[ids] == judging.DROPPED) | ((status[ids] == judging.UNEXPECTED) & (unexpected == "drop"))
     is_missing = status[ids] == judging.MISSING
@@ -99,11 +96,12 @@ def convert(
         _fill(result, plan, plan.keys(ids[is_missing]), missing)
         packed = _check_quantized(result, plan, kept, keys)
         result.aliases = _aliases(result, plan)
+        wanted = _target_dtypes(plan, kept, keys)
         if result.dtype:
             wider = _wider(plan, kept, keys, unrounded) if unrounded else {}
-            _cast(result, packed, wider, builder)
+            _cast(result, wanted, packed, wider, builder)
     result.warnings = [*(each.message for each in plan.notices if each.level == "warning"), *result.warnings]
-    result.warnings += [*_dtype_warnings(result), *_tie_warnings(result, plan)]
+    result.warnings += [*_dtype_warnings(result, wanted), *_tie_warnings(result, plan)]
     for message in result.warnings:
         warnings.warn(message, CheckpointWarning, stacklevel=4)
     return result
@@ -124,28 +122,6 @@ def _wanted_dtype(dtype: Any, target: Checkpoint | None) -> str | None:
     if not is_floating(name := dtype_named(dtype)):
         raise CheckpointError(f"dtype={name} is no floating type, and only floating tensors are cast. Use a cast rule.")
     return name
-
-
-def _refuse(plan: Plan, allowed: set[str]) -> None:
-    refused = [
-        name for name in ("error", "collision", "unexpected", "missing", "shape_mismatch") if name not in allowed
-    ]
-    if not (found := [name for name in refused if plan.counts[name]]):
-        return
-    lines = [f"The plan for {plan.planner.source.name} has problems, so nothing was converted."]
-    for name in found:
-        rows = [row for row in plan.folded if row.status == name]
-        lines.append(f"{name} ({counted(plan.counts[name], 'key')}):")
-        for row in rows[:_MOST_LISTED]:
-            more = f" and {row.count - 3:,} more like them" if row.count > 3 else ""
-            shapes = f"{list(row.shape or ())}, and the target has {list(row.target_shape or ())}. "
-            detail = {"shape_mismatch": shapes, "collision": f"from {listed(plan.sources(row.rows[:1])[0])}. "}
-            hint = "" if name in _WAYS_THROUGH else f": {detail.get(name, '')}{row.hint}"
-            lines.append(f"  {', '.join(plan.keys(row.rows[:3]))}{more}{hint}")
-        lines += [f"  and {sum(row.count for row in rows[_MOST_LISTED:]):,} more"] if rows[_MOST_LISTED:] else []
-    lines += [notice.message for notice in plan.notices if notice.kind == "unmatched"][:_MOST_LISTED]
-    lines += ["Mend the rules; .plan has every row.", *(_WAYS_THROUGH[name] for name in found if name in _WAYS_THROUGH)]
-    raise CheckpointError("\n".join(lines))
 
 
 def _classify(result: Conversion, plan: Plan, kept: np.ndarray, keys: list[str]) -> None:
@@ -182,6 +158,7 @@ def _check_quantized(result: Conversion, plan: Plan, kept: np.ndarray, keys: Seq
     if result.target is not None:
         bound = result.target.quantized
         packed = {name for key in result.filled if key in bound for name in (key, *bound[key].helpers.values())}
+        packed |= bound.keys() if result.dtype == "target" else set()  # a cast alone does not quantize
     if not (quantized := result.source.quantized):
         return packed
     present = {source for sources in result.sources.values() for source in sources}
@@ -232,53 +209,41 @@ def _wider(plan: Plan, kept: np.ndarray, keys: list[str], unrounded: Tensors) ->
     return wider
 
 
-def _cast(result: Conversion, packed: set[str], wider: Tensors, builder: Builder) -> None:
-    wanted_of, spared = result.target.records if result.target is not None else {}, []
+def _target_dtypes(plan: Plan, ids: np.ndarray, keys: list[str]) -> dict[str, str]:
+    """By the plan, which also knows the keys that a tie keeps out of the target's file."""
+    if (target := plan.planner.target_side) is None:
+        return {}
+    positions = plan.verdict.target[ids].tolist()
+    return {key: target.records[at].dtype for key, at in zip(keys, positions, strict=True) if at >= 0}
+
+
+def _cast(result: Conversion, wanted: dict[str, str], packed: set[str], wider: Tensors, builder: Builder) -> None:
+    spared = []
     for key, record in result.records.items():
-        if result.dtype == "target":
-            holder = key if key in wanted_of else None
-            wanted = wanted_of[holder].dtype if holder else _dtype_of_twin(result, key) or record.dtype
-        else:
-            wanted = result.dtype or record.dtype
-        if not (is_floating(record.dtype) and is_floating(wanted)):
+        dtype = wanted.get(key, record.dtype) if result.dtype == "target" else result.dtype or record.dtype
+        if not (is_floating(record.dtype) and is_floating(dtype)):
             continue
-        if key in packed or (wanted != record.dtype and result.dtype == "target" and _is_packed_in_target(result, key)):
-            spared += [key] if wanted != record.dtype else []
-        elif wanted != record.dtype or key in wider:
-            Cast(wanted).plan(Spec.of(record))
-            result.records[key] = builder.cast(Cast(wanted), wider.get(key, record), key)
-            result.cast += [key] if wanted != record.dtype else []
+        if key in packed:
+            spared += [key] if dtype != record.dtype else []
+        elif dtype != record.dtype or key in wider:
+            result.records[key] = builder.cast(Cast(dtype), wider.get(key, record), key)
+            result.cast += [key] if dtype != record.dtype else []
     if spared:
         result.warnings.append(
-            f"{counted(len(spared), 'tensor')} of quantized weights and their scales were not cast ({listed(spared)}). "
-            "To cast a quantized source, add the rule ^ | dequantize."
+            f"{counted(len(spared), 'tensor')} that the source or the target holds quantized were not cast "
+            f"({listed(spared)}). To cast a quantized source, add the rule ^ | dequantize."
         )
 
 
-def _is_packed_in_target(result: Conversion, key: str) -> bool:
-    return result.target is not None and key in result.target.quantized
-
-
-def _dtype_of_twin(result: Conversion, key: str) -> str | None:
-    """For a key that the target's file leaves out, the target's dtype for the key that it is tied to."""
-    assert result.target is not None
-    twin = result.target.meta.get(key)
-    if not isinstance(twin, str) and key.endswith("head.weight"):
-        twin = next((name for name in result.target.records if result.sources.get(name) == result.sources[key]), None)
-    return result.target.records[twin].dtype if isinstance(twin, str) and twin in result.target.records else None
-
-
-def _dtype_warnings(result: Conversion) -> list[str]:
-    if result.target is None:
-        return []
-    wanted, asked = result.target.records, {*result.cast}
-    differing = [k for k, r in result.records.items() if k in wanted and wanted[k].dtype != r.dtype and k not in asked]
+def _dtype_warnings(result: Conversion, wanted: dict[str, str]) -> list[str]:
+    asked = {*result.cast}
+    differing = [key for key, dtype in wanted.items() if result.records[key].dtype != dtype and key not in asked]
     if not differing:
         return []
     first = differing[0]
     return [
         f"dtype_mismatch on {counted(len(differing), 'key')} ({listed(differing)}): {first} is "
-        f'{result.records[first].dtype}, and the target\'s is {wanted[first].dtype}. dtype="target" casts floating '
+        f'{result.records[first].dtype}, and the target has {wanted[first]}. dtype="target" casts floating '
         "tensors; a cast rule casts any."
     ]
 

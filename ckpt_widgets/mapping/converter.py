@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from copy import copy
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakMethod
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from ckpt_widgets.mapping.verify.report import Verification
 
 _NOTABLE_ROUNDING_LOSS = 0.1
+_HOOK_FIELDS = {"source2target_rule": "rename", "transfer_weight": "transfer"}
 _NOT_FOR_WORKERS = ("_planner", "_plan", "_warned_of", "_merge", "_adapter_options", "_watchers")
 
 
@@ -134,7 +136,9 @@ class Converter:
         """Rules that take the result back to the source, bit for bit. An error names a rule that has no way back."""
         from ckpt_widgets.mapping.inverse import inverse_rules
 
-        return inverse_rules(plan_of(self))
+        plan = plan_of(self)
+        with self._planner.lock:
+            return inverse_rules(plan)
 
     def state_dict(
         self, missing: str | None = None, unexpected: str | None = None, dtype: Any = None
@@ -220,6 +224,13 @@ class Converter:
         onto = "" if self.target is None else f" onto {self.target.name}"
         return f"<Converter {self.source.name}{onto}: {counted(len(self._planner.parse(self._rules)), 'rule')}>"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A hook may also be assigned, as in `converter.transfer_weight = function`."""
+        super().__setattr__(name, value)
+        if name in _HOOK_FIELDS and "_planner" in vars(self):
+            self._planner = self._planner.with_hooks(replace(self._planner.hooks, **{_HOOK_FIELDS[name]: value}))
+            self._plan, self.rules = None, self._rules
+
     def __copy__(self) -> "Converter":
         """A converter whose rules are its own, on the same open checkpoints."""
         twin = object.__new__(type(self))
@@ -231,7 +242,8 @@ class Converter:
         return {name: value for name, value in vars(self).items() if name not in _NOT_FOR_WORKERS}
 
     def _override(self, name: str) -> Any:
-        return None if getattr(type(self), name) is getattr(Converter, name) else getattr(self, name)
+        is_inherited = name not in vars(self) and getattr(type(self), name) is getattr(Converter, name)
+        return None if is_inherited else getattr(self, name)
 
     def _convert(self, missing: str | None, unexpected: str | None, dtype: Any) -> Conversion:
         unrounded = self._merge.wide.records if self._merge and dtype is not None else None

@@ -1,74 +1,28 @@
 """`Plan`: what the rules make of every key. It is held folded; keys are spelled out only when asked for."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.mapping.engine import judging
 from ckpt_widgets.mapping.engine.building import Builder
-from ckpt_widgets.mapping.engine.columns import Rows, identify, partition, rows_by_id
+from ckpt_widgets.mapping.engine.columns import Rows, partition
 from ckpt_widgets.mapping.engine.groups import Group
 from ckpt_widgets.mapping.engine.judging import HIDDEN, STATUSES, Verdict
 from ckpt_widgets.mapping.engine.running import Step
 from ckpt_widgets.mapping.engine.tracing import Stop, trace
-from ckpt_widgets.mapping.fixes import shape_hint
 from ckpt_widgets.mapping.notices import Notice, find_notices
+from ckpt_widgets.mapping.rows import Describer, FoldedRow, Row
 
 if TYPE_CHECKING:
     from ckpt_widgets.mapping.planner import Planner
 
 __all__ = ["STATUSES", "FoldedRow", "Notice", "Plan", "Row", "Stop"]
-
-_HINTS = {
-    judging.COLLISION: "Several tensors get this key. Rename or drop all but one, or join them with concat or stack.",
-    judging.UNEXPECTED: "The target has no such key. Rename it, or drop it.",
-    judging.MISSING: "No source key becomes this key.",
-}
-_PROBLEMS_FIRST = ("error", "collision", "shape_mismatch", "unexpected", "missing", "dtype_mismatch", "ok", "dropped")
-_MOST_SOURCE_TEMPLATES = 8
-
-
-class Row(NamedTuple):
-    key: str
-    sources: tuple[str, ...]
-    shape: Shape | None
-    target_shape: Shape | None
-    status: str
-    hint: str
-    rules: tuple[int, ...]
-    dtype: str | None
-    target_dtype: str | None
-    traceback: str
-
-
-@dataclass(frozen=True, eq=False)
-class FoldedRow:
-    """Rows that differ in their numbers alone."""
-
-    template: str
-    source_templates: tuple[str, ...]
-    shape: Shape | None
-    target_shape: Shape | None
-    status: str
-    hint: str
-    rules: tuple[int, ...]
-    dtype: str | None
-    target_dtype: str | None
-    traceback: str
-    pending: bool
-    example: str
-    rows: Rows
-
-    @property
-    def count(self) -> int:
-        return len(self.rows)
 
 
 class Plan:
@@ -109,12 +63,7 @@ class Plan:
     @cached_property
     def folded(self) -> list[FoldedRow]:
         with gc_paused():
-            alike: dict[tuple[Any, ...], list[Rows]] = {}
-            for rows in self._uniform_rows():
-                alike.setdefault(self._describe(int(rows[0])), []).append(rows)
-            folded = [self._fold(description, parts) for description, parts in alike.items()]
-        places = self.places
-        return sorted(folded, key=lambda row: (_PROBLEMS_FIRST.index(row.status), places[row.rows[0]]))
+            return self._describer.folded_rows()
 
     @cached_property
     def places(self) -> np.ndarray:
@@ -141,8 +90,7 @@ class Plan:
         return pd.DataFrame({name: pd.Series(values, dtype=object) for name, values in columns.items()})
 
     def row(self, id: int) -> Row:
-        _, _, *shared, _ = self._describe(int(id))
-        return Row(self.keys([id])[0], self.sources([id])[0], *shared)
+        return Row(self.keys([id])[0], self.sources([id])[0], *self._describer.describe(int(id))[2:-1])
 
     def keys(self, ids: Sequence[int] | Rows) -> list[str]:
         ids = np.asarray(ids, np.int64)
@@ -157,13 +105,13 @@ class Plan:
     def sources(self, ids: Sequence[int] | Rows) -> list[tuple[str, ...]]:
         ids = self._filled_from(ids)
         sources = self._own_sources(ids)
-        if self._rivals:
-            contested = [place for place, id in enumerate(ids.tolist()) if id in self._rivals]
+        if self.verdict.rivals:
+            contested = [place for place, id in enumerate(ids.tolist()) if id in self.verdict.rivals]
             others = iter(
-                self._own_sources(np.array([n for place in contested for n in self._rivals[ids[place]]], int))
+                self._own_sources(np.array([n for place in contested for n in self.verdict.rivals[ids[place]]], int))
             )
             for place in contested:
-                sources[place] += tuple(key for _ in self._rivals[ids[place]] for key in next(others))
+                sources[place] += tuple(key for _ in self.verdict.rivals[ids[place]] for key in next(others))
         return sources
 
     def records(self, ids: Sequence[int] | Rows, builder: Builder | None = None) -> list[TensorRecord]:
@@ -174,15 +122,9 @@ class Plan:
             records[places] = _objects(builder.records(group, rows))
         return records.tolist()
 
-    def find(self, key: str) -> list[int]:
-        """The rows that have this key, or are made from it."""
-        ids = self.ids
-        rows = zip(ids.tolist(), self.keys(ids), self.sources(ids), strict=True)
-        return [id for id, name, sources in rows if name == key or key in sources]
-
     def trace(self, id: int) -> list[Stop]:
         id = int(self._filled_from([id])[0])
-        ends = [self._place(each) for each in [id, *self._rivals.get(id, [])] if each < self._results]
+        ends = [self.verdict.place(each) for each in [id, *self.verdict.rivals.get(id, [])] if each < self._results]
         return trace(ends, self._source)
 
     def by_group(self, ids: Rows) -> Iterator[tuple[Group, Rows, Rows]]:
@@ -194,19 +136,8 @@ class Plan:
             yield self.verdict.groups[number], ids[places[part]] - self.verdict.starts[number], places[part]
 
     @cached_property
-    def _rivals(self) -> dict[int, list[int]]:
-        rivals: dict[int, list[int]] = {}
-        for other, leader in self.verdict.rivals.items():
-            rivals.setdefault(leader, []).append(other)
-        return rivals
-
-    @cached_property
-    def _remarks(self) -> dict[Group, list[str]]:
-        remarks: dict[Group, list[str]] = {}
-        for notice in self.notices:
-            for group in notice.groups:
-                remarks.setdefault(group, []).append(notice.message)
-        return remarks
+    def _describer(self) -> Describer:
+        return Describer(self)
 
     def _filled_from(self, ids: Sequence[int] | Rows) -> Rows:
         ids = np.array(ids, np.int64)
@@ -219,96 +150,6 @@ class Plan:
         for group, rows, places in self.by_group(ids):
             sources[places] = _objects(tuple(map(name, each)) for each in group.sources(rows).tolist())
         return sources.tolist()
-
-    def _place(self, id: int) -> tuple[Group, int]:
-        number = self.verdict.group_ids[id]
-        return self.verdict.groups[number], id - int(self.verdict.starts[number])
-
-    def _uniform_rows(self) -> Iterator[Rows]:
-        """The rows, in sets that one description fits."""
-        verdict, target = self.verdict, self._target
-        shown = np.flatnonzero(verdict.status != HIDDEN)
-        own = np.zeros(len(verdict.status), np.int64)
-        own[: self._results] = verdict.group_ids + 1
-        own[list(verdict.filler)] = own[list(verdict.filler.values())] + len(verdict.groups)
-        columns = [own[shown], verdict.status[shown]]
-        if target and target.keys:
-            columns.append(np.append(target.group_ids + 1, 0)[verdict.target[shown]])
-        if verdict.rivals:
-            marks = np.zeros(len(own), np.int64)
-            kinds: dict[frozenset[int], int] = {}
-            group_of = own.tolist()
-            marks[list(self._rivals)] = [
-                kinds.setdefault(frozenset(map(group_of.__getitem__, others)), len(kinds) + 1)
-                for others in self._rivals.values()
-            ]
-            columns.append(marks[shown])
-        return (shown[rows] for rows in rows_by_id(identify(columns, len(shown))))
-
-    def _describe(self, id: int) -> tuple[Any, ...]:
-        """The fields of a folded row, up to `pending`."""
-        verdict, target = self.verdict, self._target
-        status, position = int(verdict.status[id]), int(verdict.target[id])
-        wanted = target.records[position] if target and position >= 0 else None
-        target_shape, target_dtype = (wanted.shape, wanted.dtype) if wanted else (None, None)
-        label = target.labels[target.group_ids[position]] if target and id >= self._results else ""
-        if status == judging.MISSING:
-            return label, (), None, target_shape, "missing", _HINTS[status], (), None, target_dtype, "", False
-        group, row = self._place(verdict.filler.get(id, id))
-        members = dict([self._place(other) for other in self._rivals.get(id, [])[::-1]] + [(group, row)])
-        firsts = [each.sources(np.array([place]))[0] for each, place in members.items()]
-        origins = dict.fromkeys(self._source.group_ids[np.concatenate(firsts[::-1])].tolist())
-        labels = tuple(dict.fromkeys(self._source.labels[number] for number in origins))[:_MOST_SOURCE_TEMPLATES]
-        lines = tuple(sorted({line for each in members for line in each.lines}))
-        hint = self._hint(id, status, group, wanted)
-        traceback = group.fault.traceback if group.fault and status == judging.ERROR else ""
-        shape, dtype = group.spec
-        label = label or group.label(self._codes)
-        return (
-            label,
-            labels,
-            shape,
-            target_shape,
-            STATUSES[status],
-            hint,
-            lines,
-            dtype,
-            target_dtype,
-            traceback,
-            group.is_pending,
-        )
-
-    def _hint(self, id: int, status: int, group: Group, wanted: TensorRecord | None) -> str:
-        if id in self.verdict.filler:
-            return f"Tied to {self.keys([self.verdict.filler[id]])[0]}, which fills it."
-        if group.fault:
-            return group.fault.message
-        if wanted and status == judging.SHAPE_MISMATCH:
-            hint = shape_hint(group.spec.shape, wanted.shape)
-        elif wanted and status == judging.DTYPE_MISMATCH:
-            hint = f'It is {group.spec.dtype}, and the target is {wanted.dtype}. Use cast, or dtype="target".'
-        elif group.role.is_implied:
-            hint = "The source leaves this key out, because it is tied."
-        else:
-            hint = _HINTS.get(status, "")
-        return " ".join([hint, *self._remarks.get(group, [])]).strip()
-
-    def _fold(self, description: tuple[Any, ...], parts: list[Rows]) -> FoldedRow:
-        rows = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        rows = rows[np.argsort(self.places[rows], kind="stable")] if len(parts) > 1 else rows
-        first = int(rows[0])
-        if first < self._results:
-            group, row = self._place(first)
-            example = group.key(self._codes, row)
-        else:
-            example = self.keys([first])[0]
-        folded = FoldedRow(*description, example, rows)  # type: ignore[call-arg]
-        if len(rows) > 1:
-            return folded
-        is_one_to_one = first < self._results and first not in self._rivals and not self._place(first)[0].ops
-        sources = (self._source.stored_keys[self.places[first]],) if is_one_to_one else self.sources([first])[0]
-        few = len(sources) <= _MOST_SOURCE_TEMPLATES
-        return replace(folded, template=example, source_templates=sources if few else folded.source_templates)
 
 
 def _objects(values: Iterable[Any]) -> np.ndarray:

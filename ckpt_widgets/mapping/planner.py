@@ -31,7 +31,7 @@ class Planner:
         self.target: Checkpoint | None = None if target is None else as_checkpoint(target)
         self.codes = Numbers()
         self.samples: dict[Hashable, Any] = {}  # what the checks have learned from values
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._steps: list[Step] = []
         self._plans: dict[str, Plan] = {}
         self._learned: dict[Hashable, Outcome] = {}
@@ -48,6 +48,11 @@ class Planner:
     def index(self) -> KeyIndex:
         return KeyIndex(self.target_side.groups if self.target_side else [])
 
+    def with_hooks(self, hooks: Hooks) -> "Planner":
+        planner = Planner(self.source, self.target, hooks)
+        planner.source_object, planner.target_object = self.source_object, self.target_object
+        return planner
+
     def parse(self, text: str) -> tuple[Rule, ...]:
         """The rules, if each function that they call is known."""
         rules = parse(text)
@@ -62,7 +67,7 @@ class Planner:
     def plan(self, text: str, *, wait: bool = True) -> Plan:
         """With `wait=False` no values are read for a hook, and the rows that need them are pending."""
         while True:
-            with self._lock, gc_paused():
+            with self.lock, gc_paused():
                 if text in self._plans:
                     return self._plans[text]
                 plan, hook_run = self._plan(text)

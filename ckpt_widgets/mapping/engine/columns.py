@@ -29,7 +29,7 @@ class Numbers(dict[str, int]):
         return self.spellings[column if isinstance(column, int) else column[row]]
 
     def key(self, template: str, columns: Sequence[Column], row: int) -> str:
-        return _format(template) % tuple(self.at(column, row) for column in columns)
+        return _format(template) % tuple([self.at(column, row) for column in columns]) if columns else template
 
     def keys(self, template: str, columns: Sequence[Column], count: int) -> list[str]:
         if not columns:

@@ -17,6 +17,7 @@ from ckpt_widgets.mapping.ops.base import Op, Spec
 _Outcome = TypeVar("_Outcome", bound=Hashable)
 
 HOOK_LINE = -1
+_SLOT = re.compile(SLOT)
 
 
 class Role(NamedTuple):
@@ -113,7 +114,7 @@ class Group(msgspec.Struct, frozen=True, eq=False, gc=False):
             is_segment = not self.template[max(slot.start() - 1, 0) : slot.end() + 1].replace(SLOT, "", 1).strip(".")
             return codes.at(column, 0) if isinstance(column, int) and not is_segment else "#"
 
-        return re.sub(SLOT, spell, self.template)
+        return _SLOT.sub(spell, self.template)
 
     def sources(self, rows: Rows) -> np.ndarray:
         """[row, n]: the positions of the source keys that each of these rows is made from."""

@@ -41,8 +41,12 @@ class Verdict:
     group_ids: np.ndarray  # for each resulting row
     status: np.ndarray
     target: np.ndarray  # the position of the row's key in the target, or -1
-    rivals: dict[int, int]  # for a row that another stands for in a collision, that row
+    rivals: dict[int, list[int]]  # for the row that stands for a collision, the other rows
     filler: dict[int, int]  # for the row of a target key that a tie fills, the row that fills it
+
+    def place(self, id: int) -> tuple[Group, int]:
+        number = self.group_ids[id]
+        return self.groups[number], id - int(self.starts[number])
 
 
 def judge(groups: list[Group], target: Target | None, index: KeyIndex) -> Verdict:
@@ -89,7 +93,7 @@ def _fits(groups: list[Group], group_ids: np.ndarray, found: np.ndarray, target:
     return status
 
 
-def _collide(rows: np.ndarray, ids: np.ndarray, status: np.ndarray) -> dict[int, int]:
+def _collide(rows: np.ndarray, ids: np.ndarray, status: np.ndarray) -> dict[int, list[int]]:
     """Leave one row for each contested key: the first with an error, or else the first."""
     if not len(rows):
         return {}
@@ -99,7 +103,10 @@ def _collide(rows: np.ndarray, ids: np.ndarray, status: np.ndarray) -> dict[int,
     others = rows[leaders[ids[rows]] != rows]
     status[rows] = np.minimum(status[rows], COLLISION)
     status[others] = HIDDEN
-    return dict(zip(others.tolist(), leaders[ids[others]].tolist(), strict=True))
+    rivals: dict[int, list[int]] = {}
+    for other, leader in zip(others.tolist(), leaders[ids[others]].tolist(), strict=True):
+        rivals.setdefault(leader, []).append(other)
+    return rivals
 
 
 def _fill_ties(target: Target, found: np.ndarray, status: np.ndarray, target_status: np.ndarray) -> dict[int, int]:

@@ -39,24 +39,27 @@ class Matcher:
             if group.is_dropped or not may_match(group.template):
                 rest.append(group)
                 continue
-            parts = [part for each, match in self._matches(group) for part in self._gated(each, match)]
+            parts = self._matches(group)
+            if self._rule.conditions:
+                parts = [part for each, match in parts for part in self._gated(each, match)]
             found = [Hit(part, match) for part, match in parts if match]
             hits += found
             rest += [part for part, match in parts if not match] if found else [group]
         return hits, rest
 
-    def _matches(self, group: Group) -> Iterator[tuple[Group, Match | None]]:
-        varying = [column for column in group.numbers if not isinstance(column, int)]
-        if self._rule.pattern.signature is None or not varying:
-            parts = iter([(group, self._search(group.key(self._codes)))])
-        else:
-            ids = identify([self._signature_ids()[column] for column in varying], group.count)
-            parts = group.by_outcome([self._search(group.key(self._codes, row)) for row in first_rows(ids)], ids)
-        for part, match in parts:
-            if match is None or match.is_general:
-                yield part, match
-            else:
-                yield from part.by_outcome([self._search(key) for key in part.keys(self._codes)])
+    def _matches(self, group: Group) -> list[tuple[Group, Match | None]]:
+        """One search for each kind of number that the pattern can tell apart."""
+        if self._rule.pattern.signature is None or all(isinstance(column, int) for column in group.numbers):
+            return [(group, self._search(group.key(self._codes)))]
+        kinds: list[Column] = [self._signature_ids()[each] for each in group.numbers if not isinstance(each, int)]
+        ids, matches = self._search_each(group, kinds)
+        if cuts := {slot for match in matches if match for slot in match.cuts}:
+            ids, matches = self._search_each(group, [*kinds, *(group.numbers[slot] for slot in cuts)])
+        return list(group.by_outcome(matches, ids))
+
+    def _search_each(self, group: Group, kinds: list[Column]) -> tuple[np.ndarray, list[Match | None]]:
+        ids = identify(kinds, group.count)
+        return ids, [self._search(group.key(self._codes, row)) for row in first_rows(ids).tolist()]
 
     def _signature_ids(self) -> np.ndarray:
         if len(self._signatures) < len(self._codes) and (signature := self._rule.pattern.signature):
@@ -64,6 +67,8 @@ class Matcher:
         return self._signatures
 
     def _search(self, key: str) -> Match | None:
+        if not self._rule.pattern.may_run_away(key):
+            return match_key(self._rule.pattern, key)
         start = time.thread_time()
         try:
             match = match_key(self._rule.pattern, key)
@@ -79,7 +84,7 @@ class Matcher:
 
     def _gated(self, group: Group, match: Match | None) -> Iterator[tuple[Group, Match | None]]:
         conditions = self._rule.conditions
-        if match is None or not conditions:
+        if match is None:
             yield group, match
             return
         ids, captured = distinct_captures(

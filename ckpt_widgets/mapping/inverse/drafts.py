@@ -1,7 +1,7 @@
 """Rule text that may undo a line, from the shortest to the most exact."""
 
 from collections.abc import Iterator, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 from ckpt_widgets.mapping.engine.columns import Numbers, partition
 from ckpt_widgets.mapping.engine.matching import Hit, distinct_captures
@@ -68,16 +68,19 @@ def _solved(expression: Expression) -> str | None:
     """For `a*i+b`, the arithmetic that gives i back."""
     if len(expression.captures) != 1:
         return None
-    (name,), far = expression.captures, 10**6
-    try:
-        first, second = (expression.number({name: str(value)}) for value in (far, far + 1))
-    except OpError:
-        return None
-    factor, shift = second - first, first - (second - first) * far
-    shifted = f"{name}{-shift:+}" if shift else name
-    return (
-        None if factor < 1 else shifted if factor == 1 else f"({shifted})//{factor}" if shift else f"{name}//{factor}"
-    )
+    (name,) = expression.captures
+    for start in (10**6, 0):  # far out, i-1 is not negative; at 0, 3-i is not
+        try:
+            first, second = (expression.number({name: str(value)}) for value in (start, start + 1))
+        except OpError:
+            continue
+        factor = second - first
+        shift = first - factor * start
+        shifted = f"{shift}-{name}" if factor < 0 else f"{name}{-shift:+}" if shift else name
+        if abs(factor) > 1:
+            return f"({shifted})//{abs(factor)}" if shift else f"{name}//{factor}"
+        return shifted if factor else None
+    return None
 
 
 def _written(spelling: Spelling, fills: list[str]) -> str:
@@ -95,10 +98,14 @@ def _as_list(names: Sequence[str]) -> str:
     if any('"' in name for name in names):
         return f"{{{','.join(names)}}}"
     split = [name.split(".") for name in names]
-    head = len(commonprefix([each[:-1] for each in split]))
-    tail = len(commonprefix([each[head + 1 :][::-1] for each in split]))
+    head = _shared_length([each[:-1] for each in split])
+    tail = _shared_length([each[head + 1 :][::-1] for each in split])
     middles = ",".join(".".join(each[head : len(each) - tail]) for each in split)
     return ".".join([*split[0][:head], f"{{{middles}}}", *split[0][len(split[0]) - tail :]])
+
+
+def _shared_length(lists: list[list[str]]) -> int:
+    return len(list(takewhile(lambda items: len(set(items)) == 1, zip(*lists, strict=False))))
 
 
 def _moves(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -15,8 +15,9 @@ from ckpt_widgets.mapping.language.tokens import BRACES, DOT, GROUP, Spelling, s
 
 DIGITS = re.compile("[0-9]+")
 SLOT = "0"  # stands for a run of digits in a template, where no other digit is left
-SEARCH_SECONDS = 0.5
 
+_SEARCH_SECONDS = 0.5
+_SHORT_KEY = 256
 _CAPTURE = re.compile(r"(\*{0,2})\s*([^\W\d]\w*|)")
 _KINDS = {"": NUMBER, "*": TEXT, "**": SEGMENTS}
 _CAPTURED = {NUMBER: "[0-9]+", TEXT: "[^.]+?", SEGMENTS: ".+?"}
@@ -42,7 +43,7 @@ class Match(NamedTuple):
     after: Text
     captures: tuple[tuple[str, Text], ...]
     choice: int  # the position in the brace lists
-    is_general: bool = True  # False where it cuts through a number, and so holds for this one key
+    cuts: tuple[int, ...] = ()  # the numbers that it cuts through: it holds only where these are the same
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,13 @@ class Pattern:
     def is_regex(self) -> bool:
         return not self.spellings
 
+    @cached_property
+    def _backtracks(self) -> bool:
+        return self.is_regex or any(sum(token.kind == BRACES for token in each) > 2 for each in self.spellings)
+
+    def may_run_away(self, key: str) -> bool:
+        return self._backtracks or len(key) > _SHORT_KEY
+
     def may_match(self, template: str) -> bool:
         for needles in self.needles:
             for needle in needles:
@@ -74,22 +82,23 @@ class Pattern:
 def match_key(pattern: Pattern, key: str) -> Match | None:
     """The leftmost match; of several choices that start there, the first. Raises TimeoutError."""
     if pattern.spellings == [()]:
-        whole = _cut(key, 0, len(key))
+        template, count = DIGITS.subn(SLOT, key)
         if pattern.anchors[1]:
-            return Match(Text(whole.template + ".", whole.slots), Text(""), (), 0)
-        return Match(Text(""), Text("." + whole.template, whole.slots), (), 0)
-    searched = [search.search(key, timeout=SEARCH_SECONDS) for search in pattern.searches]
+            return Match(Text(f"{template}.", tuple(range(count))), Text(""), (), 0)
+        return Match(Text(""), Text(f".{template}", tuple(range(count))), (), 0)
+    limit = _SEARCH_SECONDS if pattern.may_run_away(key) else None
+    searched = [search.search(key, timeout=limit) for search in pattern.searches]
     hits = [(found.start(), choice, found) for choice, found in enumerate(searched) if found]
     if not hits:
         return None
     _, choice, found = min(hits)
     groups = [int(name) if name.isdigit() else name for name in pattern.kinds]
     spans = [(0, found.start()), (found.end(), len(key)), *(max(found.span(group), (0, 0)) for group in groups)]
-    is_general = not any(
-        edge and DIGITS.fullmatch(key[edge - 1 : edge + 1] * (edge < len(key))) for edge in sum(spans, ())
-    )
-    before, after, *captured = (_cut(key, *span) if is_general else Text.fixed(key[slice(*span)]) for span in spans)
-    return Match(before, after, tuple(zip(pattern.kinds, captured, strict=True)), choice, is_general)
+    edges = {edge for span in spans for edge in span}
+    numbers = [number.span() for number in DIGITS.finditer(key)]
+    cuts = tuple(n for n, (start, stop) in enumerate(numbers) if any(start < edge < stop for edge in edges))
+    before, after, *captured = (_piece(key, numbers, *span) for span in spans)
+    return Match(before, after, tuple(zip(pattern.kinds, captured, strict=True)), choice, cuts)
 
 
 def parse_pattern(field: Field) -> Pattern:
@@ -120,9 +129,14 @@ def capture_named(text: str) -> tuple[str, str] | None:
     return (_KINDS[found[1]], found[2]) if found and text else None
 
 
-def _cut(key: str, start: int, stop: int) -> Text:
-    template, first = DIGITS.sub(SLOT, key[start:stop]), len(DIGITS.findall(key, 0, start))
-    return Text(template, tuple(range(first, first + template.count(SLOT))))
+def _piece(key: str, numbers: list[tuple[int, int]], start: int, stop: int) -> Text:
+    """`numbers` are the spans of the key's numbers. Of one that the piece holds only in part, it keeps the digits."""
+    slots = (
+        index if start <= first and last <= stop else key[max(first, start) : min(last, stop)]
+        for index, (first, last) in enumerate(numbers)
+        if max(first, start) < min(last, stop)
+    )
+    return Text(DIGITS.sub(SLOT, key[start:stop]), tuple(slots))
 
 
 def _compile(spelling: Spelling) -> tuple[str, dict[str, str]]:

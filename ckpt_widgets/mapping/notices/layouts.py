@@ -81,8 +81,8 @@ def _needs_transpose(plan: "Plan", result: Result) -> bool | None:
     if target and result.status == SHAPE_MISMATCH:
         is_reversed = target.records[result.target].shape == (*shape[:-2], shape[-1], shape[-2])
         return not is_transposed if is_reversed else None
-    if is_transposed:
-        return True
+    if is_transposed:  # one that was square from the start shows no need
+        return len(set(plan.planner.source_side.records[result.group.order[0]].shape[-2:])) > 1 or None
     return False if result.status >= DTYPE_MISMATCH and shape[-1] != shape[-2] and 1 not in shape else None
 
 

@@ -7,6 +7,7 @@ from ckpt_widgets.mapping.engine.columns import Numbers
 from ckpt_widgets.mapping.engine.groups import Group
 from ckpt_widgets.mapping.language.patterns import SLOT, Match, Pattern, match_key
 from ckpt_widgets.mapping.notices.base import Notice, Result
+from ckpt_widgets.mapping.ops.base import Drop
 from ckpt_widgets.mapping.ops.parts import Split
 from ckpt_widgets.mapping.syntax import Rule
 
@@ -15,11 +16,16 @@ if TYPE_CHECKING:
 
 
 def unmatched(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+    shown = {line for each in results if each.group.role.is_implied for line in each.group.lines}
     for step in plan.steps:
+        rule = step.rule
         if not step.hits:
-            cause = _why_unmatched(plan, step.rule, step.groups)
-            text = step.rule.pattern.field.text
-            yield Notice("unmatched", f"Line {step.rule.line} ({text}) matches no key.{cause}", step.rule.line)
+            cause = _why_unmatched(plan, rule, step.groups)
+        elif rule.line not in shown and all(hit.group.role.is_implied for hit in step.hits) and Drop() not in rule.ops:
+            cause = " The source leaves that key out, because it is tied. To write it out, use copy."
+        else:
+            continue
+        yield Notice("unmatched", f"Line {rule.line} ({rule.pattern.field.text}) matches no key.{cause}", rule.line)
 
 
 def _why_unmatched(plan: "Plan", rule: Rule, groups: list[Group]) -> str:
@@ -37,9 +43,12 @@ def _why_unmatched(plan: "Plan", rule: Rule, groups: list[Group]) -> str:
 
 
 def _match(pattern: Pattern, group: Group, codes: Numbers, row: int = 0) -> Match | None:
-    if pattern.is_regex:  # these keys are not those that it ran on, so it may be slow on each
+    if pattern.is_regex or not pattern.may_match(group.template):  # a regex could be slow on keys it never saw
         return None
-    return match_key(pattern, group.key(codes, row)) if pattern.may_match(group.template) else None
+    try:
+        return match_key(pattern, group.key(codes, row))
+    except TimeoutError:
+        return None
 
 
 def swaps(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
@@ -47,9 +56,13 @@ def swaps(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
     renaming = {step.rule.line for step in plan.steps if step.hits and _renames(step.rule)}
     for step in plan.steps:
         line = step.rule.line
-        if line not in renaming or len(step.hits) < 2 or min(renaming) == line:
+        if line not in renaming or len(step.hits) < 2 or min(renaming) == line or step.rule.pattern.is_regex:
             continue
-        givers = {_giver(group, match, step.rule.pattern, plan.planner.codes) for group, match in step.hits}
+        earlier = {each for each in renaming if each < line}
+        givers = {
+            0 if earlier.isdisjoint(group.lines) else _giver(group, match, step.rule.pattern, plan.planner.codes)
+            for group, match in step.hits
+        }
         if len(givers) > 1 and (giver := max(givers)) in renaming:
             touched = tuple(each.group for each in results if giver in each.group.lines and line in each.group.lines)
             message = (
@@ -68,13 +81,11 @@ def _giver(group: Group, match: Match, pattern: Pattern, codes: Numbers) -> int:
     row = 0
     while (origin := group.origin) is not None:
         earlier, row = origin.inputs[0], row if origin.rows is None else int(origin.rows[row, 0])
-        if origin.line and (earlier.template != group.template or SLOT in group.template):
-            if pattern.is_regex:
-                return 0
-            if not _match(pattern, earlier, codes, row):
-                old = earlier.template
-                is_all = old.startswith(match.before.template) and old.endswith(match.after.template)
-                return origin.line if is_all else 0
+        may_be_renamed = origin.line and (earlier.template != group.template or SLOT in group.template)
+        if may_be_renamed and not _match(pattern, earlier, codes, row):
+            old, before, after = earlier.template, match.before.template, match.after.template
+            is_all = old.startswith(before) and old.endswith(after) and len(old) > len(before) + len(after)
+            return origin.line if is_all else 0
         group = earlier
     return 0
 
