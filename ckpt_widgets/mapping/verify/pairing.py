@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from ckpt_widgets.mapping.verify.recording import Weight
 
@@ -46,7 +45,10 @@ class _Side:
         return next((layer for layer in _ancestors(key) if layer in self._called), "")
 
     def around(self, keys: Iterable[str]) -> str:
-        return self.owner(".".join([*commonprefix([key.split(".")[:-1] for key in keys]), "*"]))
+        """The innermost layer that ran and holds all the keys."""
+        enclosing = [_ancestors(key) for key in keys] or [[""]]
+        shared = set(enclosing[0]).intersection(*enclosing)
+        return next((layer for layer in enclosing[0] if layer in shared and layer in self._called), "")
 
     def is_simple(self, layer: str) -> bool:
         """Whether the layer is one projection or norm, so that its output follows from its own weights."""
