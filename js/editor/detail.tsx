@@ -1,10 +1,13 @@
 /** One row of the plan: its way through the rules, and what would mend it. */
-import { Badge, Button, formatInteger, formatShape, Pending, useQuery } from "@kit";
+import { Badge, Button, formatInteger, formatShape, Pending, type Reply, useShell } from "@kit";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { useEditor } from "./context";
 import { Key } from "./key";
 import { RemedyList } from "./remedies";
 import type { Picking } from "./sides";
 import { type Detail, STATUSES } from "./types";
+
+const PAUSE_MS = 300;
 
 interface Props {
   chosen: { key: string; source: string };
@@ -13,14 +16,36 @@ interface Props {
 }
 
 export function RowDetail({ chosen, picking, onClose }: Props) {
-  const { session } = useEditor();
-  const query = useQuery<Detail | null>("editor.detail", { ...chosen, preview: session.outlook.preview });
-  const row = query.data;
+  const { session, screen } = useEditor();
+  const { source } = useShell();
+  const [reply, setReply] = useState<Reply<Detail | null>>();
+  const drawer = useRef<HTMLElement>(null);
+  const shown = useRef<Props["chosen"] | null>(null);
+  const { preview } = session.outlook;
+  // Finding remedies takes several plans, so it waits for a pause in the typing.
+  useLayoutEffect(() => {
+    let isWanted = true;
+    const ask = async () => {
+      const answer = await source.request("editor.detail", { ...chosen, preview });
+      if (isWanted) setReply(answer as Reply<Detail | null>);
+    };
+    const timer = setTimeout(ask, shown.current === chosen ? PAUSE_MS : 0);
+    return () => {
+      isWanted = false;
+      clearTimeout(timer);
+    };
+  }, [chosen, preview, screen.version, screen.pending]);
+  useLayoutEffect(() => {
+    if (reply && shown.current !== chosen) drawer.current?.scrollIntoView({ block: "nearest" });
+    if (reply) shown.current = chosen;
+  }, [reply]);
+
+  const row = reply?.value;
   if (row === null) return null;
-  if (!row) return <Pending query={query} />;
+  if (!row) return <Pending query={reply ?? {}} />;
   const role = row.status === "unexpected" ? "source" : row.status === "missing" ? "target" : null;
   return (
-    <section class="editor-drawer" aria-label="Row details">
+    <section ref={drawer} class="editor-drawer" aria-label="Row details">
       <div class="row">
         <Badge tone={STATUSES[row.status].tone}>{STATUSES[row.status].text}</Badge>
         <b class="editor-line grow">
@@ -62,7 +87,11 @@ export function RowDetail({ chosen, picking, onClose }: Props) {
         )}
       </ol>
       {row.hint && <p>{row.hint}</p>}
-      {row.traceback && <pre class="editor-code">{row.traceback}</pre>}
+      {row.traceback && (
+        <pre class="editor-code" tabIndex={0}>
+          {row.traceback}
+        </pre>
+      )}
       {row.remedies.length > 0 && <RemedyList remedies={row.remedies} base={row.base} />}
     </section>
   );

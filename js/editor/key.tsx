@@ -2,9 +2,7 @@
 export function Key({ text }: { text: string }) {
   return (
     <span class="editor-key mono" title={text}>
-      <bdi>
-        {text.split(/(?<=^|\.)(#)(?=\.|$)/).map((part, index) => (index % 2 ? <i key={index}>{part}</i> : part))}
-      </bdi>
+      <bdi>{text.split(/(#)/).map((part, index) => (index % 2 ? <i key={index}>{part}</i> : part))}</bdi>
     </span>
   );
 }

@@ -15,8 +15,9 @@ function withLine(text: string, line: number, change: (old: string) => string): 
 
 export function Notices() {
   const { session, screen } = useEditor();
+  const [read, setRead] = useState<string[]>([]);
   // A rule that matches nothing is every rule while it is typed: the gutter and the line under the box say so.
-  const notices = screen.notices.filter(({ kind }) => kind !== "unmatched");
+  const notices = screen.notices.filter(({ kind, message }) => kind !== "unmatched" && !read.includes(message));
   const guesses = session.planned.split("\n").flatMap((text, index) => {
     const found = text.match(GUESS);
     return found?.index ? [{ line: index + 1, why: found[1] }] : [];
@@ -25,7 +26,7 @@ export function Notices() {
   return (
     <div class="editor-notices" role="group" aria-label="Warnings" tabIndex={0}>
       {notices.map((notice) => (
-        <Warning key={notice.message} notice={notice} />
+        <Warning key={notice.message} notice={notice} onRead={() => setRead([...read, notice.message])} />
       ))}
       {guesses.map((guess) => (
         <Guess key={guess.line} {...guess} />
@@ -44,7 +45,9 @@ function LineLink({ line }: { line: number }) {
   );
 }
 
-function Warning({ notice: { level, line, message, offer, replaces } }: { notice: PlanNotice }) {
+/** A note can be put away. A warning stays until its cause is gone. */
+function Warning({ notice, onRead }: { notice: PlanNotice; onRead(): void }) {
+  const { level, line, message, offer, replaces } = notice;
   const { session, screen, append, rewrite } = useEditor();
   const base = session.planned;
   const write = () =>
@@ -55,8 +58,10 @@ function Warning({ notice: { level, line, message, offer, replaces } }: { notice
         )
       : append(base, offer);
   return (
-    <Notice tone={level === "warning" ? "warning" : "info"}>
-      {line > 0 && <LineLink line={line} />} {message}
+    <Notice tone={level === "warning" ? "warning" : "info"} onClose={level === "note" ? onRead : undefined}>
+      {line > 0 && <LineLink line={line} />}
+      {line > 0 && !message.startsWith(`Line ${line}`) && ": "}
+      {message.replace(new RegExp(`^Line ${line}\\b`), "")}
       {offer && (
         <div class="row editor-offer">
           <Button disabled={screen.mistakes.length > 0} onClick={write}>

@@ -11,6 +11,7 @@ import { type Detail, type PlanRow, STATUSES, type Status } from "./types";
 
 const ROW_HEIGHT = 40;
 const PAGE_STEP = 10;
+const SELF_EVIDENT: Status[] = ["unexpected", "missing"];
 
 export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: Picking }) {
   const { session, screen, ask, append } = useEditor();
@@ -34,7 +35,7 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
     at: (i) => page.rows[i - page.start],
   };
   const choose = ({ key, source }: PlanRow) => setChosen({ key, source });
-  const setOpen = ({ name }: PlanRow, isOpen: boolean) =>
+  const setOpen = ({ name = "" }: PlanRow, isOpen: boolean) =>
     session.look({ unfolded: [...unfolded.filter((other) => other !== name), ...(isOpen ? [name] : [])] });
   const fix = async ({ key, source }: PlanRow) => {
     const detail = await ask<Detail | null>("detail", { key, source });
@@ -65,7 +66,7 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
           </button>
         ),
     },
-    { title: hasTarget ? "Shape → target's" : "Shape", width: 136, cell: (row) => <Shapes row={row} /> },
+    { title: hasTarget ? "Shape / target's" : "Shape", width: 136, cell: (row) => <Shapes row={row} /> },
     {
       title: "Status",
       width: "2fr",
@@ -79,7 +80,7 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
               </button>
             )}
           </div>
-          {row.hint && (
+          {row.hint && !SELF_EVIDENT.includes(row.status) && (
             <span class="clip muted small" title={row.hint}>
               {row.hint}
             </span>

@@ -1,9 +1,12 @@
 /** Buttons that write a rule, and the question that some must ask first. */
-import { Button, Select } from "@kit";
+import { Button, kindColor, Select } from "@kit";
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import { useEditor } from "./context";
+import { Key } from "./key";
 import type { Option, Remedies, Remedy } from "./types";
+
+const PART_COLORS = ["attention", "feed-forward", "convolution", "embedding"];
 
 /** Writes the likeliest remedy if it leaves nothing to ask, and says whether it was such a one. */
 export function writeIfPlain({ remedies: [first], base }: Remedies, append: (base: string, rule: string) => void) {
@@ -25,7 +28,7 @@ export function RemedyList({ remedies, base, onDone }: Remedies & { onDone?(): v
           <Question key={remedy.options[0].rule} remedy={remedy} write={write} />
         ) : (
           <div key={remedy.label}>
-            <Button onClick={() => setAsked(index)}>{remedy.label}…</Button>
+            <Button onClick={() => setAsked(index)}>Or {remedy.label}…</Button>
           </div>
         ),
       )}
@@ -46,10 +49,27 @@ function Choice({
     <div class="row">
       <Button onClick={() => write(option.rule)}>{option.label}</Button>
       {children}
-      <code class="clip muted" title={option.rule}>
-        {option.rule}
-      </code>
+      <span class="editor-line grow muted">
+        <Key text={option.rule} />
+      </span>
     </div>
+  );
+}
+
+/** A sketch of the fused tensor's rows, with a colour for each part. */
+function Layout({ option: { parts, groups, rule } }: { option: Option }) {
+  const names = parts.split(", ");
+  const repeats = groups ? Math.min(groups, 4) : rule.includes("interleave") ? 8 : 1;
+  return (
+    <span class="editor-layout" aria-hidden="true">
+      {Array.from({ length: repeats * names.length }, (_, at) => (
+        <span
+          key={at}
+          title={names[at % names.length]}
+          style={{ background: kindColor(PART_COLORS[at % names.length]) }}
+        />
+      ))}
+    </span>
   );
 }
 
@@ -72,6 +92,7 @@ function Question({ remedy, write }: { remedy: Remedy; write(rule: string): void
       </div>
       {options.map((option) => (
         <Choice key={option.label} option={option} write={write}>
+          {option.parts && <Layout option={option} />}
           {option.groups > 0 && (
             <Select
               label="Heads"

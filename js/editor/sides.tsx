@@ -1,6 +1,6 @@
 /** The two checkpoints: what they are made of, and which of their keys have no partner yet. */
 import { Button, counted, formatInteger, formatPercent, formatShape, Icon } from "@kit";
-import { useState } from "preact/hooks";
+import { useLayoutEffect, useState } from "preact/hooks";
 import { useEditor } from "./context";
 import { Key } from "./key";
 import { RemedyList, writeIfPlain } from "./remedies";
@@ -11,13 +11,15 @@ export type Picking = ReturnType<typeof usePicking>;
 
 /** A key of each side; the second pick writes their rule, or asks what the shapes leave open. */
 export function usePicking() {
-  const { ask, append } = useEditor();
+  const { session, ask, append } = useEditor();
   const [picked, setPicked] = useState<Partial<Record<Role, string>>>({});
   const [question, setQuestion] = useState<Remedies>();
   const clear = () => {
     setPicked({});
     setQuestion(undefined);
   };
+  // Other rules leave other keys, so what was picked may be gone.
+  useLayoutEffect(clear, [session.planned]);
   const pick = async (role: Role, key: string) => {
     const pair = { ...picked, [role]: picked[role] === key ? undefined : key };
     setPicked(pair);
@@ -41,8 +43,9 @@ export function Sides({ source, target, picking }: { source: Side; target: Side;
       <SideCard end="source" side={source} groups={screen.unexpected} picking={picking} />
       <SideCard end="target" side={target} groups={screen.missing} picking={picking} />
       {question ? (
-        <div class="editor-picked">
+        <div class="editor-picked editor-asking">
           <RemedyList {...question} onDone={clear} />
+          <Button variant="quiet" icon="close" title="Clear the pick" onClick={clear} />
         </div>
       ) : (
         <div class="editor-picked row muted small" role="status">
@@ -70,7 +73,7 @@ interface CardProps {
 }
 
 function SideCard({ end: role, side, groups, picking }: CardProps) {
-  const { screen, session } = useEditor();
+  const { screen } = useEditor();
   const [title, other] = role === "source" ? ["Source", "target"] : ["Target", "source"];
   const unmatched = screen.counts[role === "source" ? "unexpected" : "missing"];
   return (
@@ -91,8 +94,8 @@ function SideCard({ end: role, side, groups, picking }: CardProps) {
           ))}
         </div>
         <div class="muted small clip" title="By name, before any rule">
-          {formatInteger(side.shared)} of {counted(side.keys, "key")} ({formatPercent(side.shared / side.keys)}) have
-          the same name in the {other}
+          {formatInteger(side.shared)} of {counted(side.keys, "key")} ({formatPercent(side.shared / side.keys)}) are in
+          the {other} by name
         </div>
       </div>
       <div class="editor-unmatched" role="group" aria-label={`Unmatched ${role} keys`}>
@@ -102,7 +105,7 @@ function SideCard({ end: role, side, groups, picking }: CardProps) {
         {!groups.length && (
           <div class="editor-all-matched muted">
             {!unmatched && <Icon name="check" />}
-            {unmatched ? `No unmatched key holds “${session.outlook.wanted.search}”.` : "Every key is matched."}
+            {unmatched ? "No unmatched key passes the filter." : "Every key is matched."}
           </div>
         )}
       </div>

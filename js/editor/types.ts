@@ -22,7 +22,8 @@ export interface Side {
 }
 
 export interface PlanRow {
-  name: string;
+  /** What a folded row is known by. */
+  name?: string;
   label: string;
   sources: string[];
   sourceCount: number;

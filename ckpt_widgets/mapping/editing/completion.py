@@ -75,7 +75,7 @@ def _continuations(templates: dict[str, tuple[bool, int]], run: str, word: str, 
                 continue
             # Inside a brace list, one segment is all that can go.
             ends = {at + 1} if opening else {at + 1, max(len(segments) - 1, at + 1), len(segments)}
-            for end in ends:
+            for end in (end for end in ends if end == at + 1 or "".join(segments[at:end]).count("#") <= len(free)):
                 counts[rest := tuple(segments[at:end])] += count
                 unmatched.update([rest] if is_open else [])
     ranked = sorted(counts, key=lambda rest: (not rest[0].startswith(word), rest not in unmatched, len(rest), rest))

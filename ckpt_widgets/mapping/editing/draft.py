@@ -11,18 +11,21 @@ from ckpt_widgets.mapping.export import DestinationExistsError
 from ckpt_widgets.mapping.plan import Plan
 from ckpt_widgets.mapping.syntax import RuleError, read_rules
 
+_PROBLEMS = ("error", "collision", "unexpected", "missing", "shape_mismatch")
+
 
 class Draft:
     """Hands each text that plans to the converter, and keeps the last such plan while the text has errors."""
 
     def __init__(self, converter: Converter) -> None:
         self.converter = converter
-        self.text = self.good_text = converter.rules
+        self.good_text = converter.rules
         self.error: CheckpointError | None = None
         self._plan: Plan | None = None
 
     def write(self, text: str) -> None:
-        self.text = text
+        # Should planning be interrupted, the rules before must not pass for these.
+        self.error = CheckpointError("These rules were not planned to the end. Edit them, or set them again.")
         try:
             plan = planner_of(self.converter).plan(read_rules(text), wait=False)
         except CheckpointError as error:
@@ -41,6 +44,10 @@ class Draft:
             except RuleError as error:  # a runaway regular expression, which parsing alone does not find
                 self.error, self._plan = self.error or error, planner.plan("", wait=False)
         return self._plan
+
+    def problem_count(self) -> int:
+        """The keys that stand in the way of an export, as far as is known without planning."""
+        return sum(self._plan.counts[status] for status in _PROBLEMS) if self._plan else 0
 
     def mistakes(self) -> list[dict[str, object]]:
         if not isinstance(self.error, RuleError):

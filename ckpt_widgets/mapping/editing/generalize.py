@@ -55,7 +55,7 @@ def sibling_shapes(plan: Plan, key: str, statuses: tuple[str, ...], *, of_target
     """The keys of these statuses that differ from `key` in their numbers alone."""
     wanted = skeleton(key)
     return {
-        sibling: row.target_shape if of_target else row.shape
+        sibling: (row.target_shape if of_target else row.shape) or ()
         for row in plan.folded
         if row.status in statuses and skeleton(row.example) == wanted
         for sibling in plan.keys(row.rows)

@@ -1,20 +1,26 @@
 """A plan as the editor lists it. All of it works on folded rows, so its cost does not grow with the keys."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from ckpt_widgets.core.keys import natural_order
 from ckpt_widgets.mapping.editing.lookup import template_of
 from ckpt_widgets.mapping.editing.pairing import skeleton
+from ckpt_widgets.mapping.engine.columns import Rows
 from ckpt_widgets.mapping.fixes import shape_fixes
 from ckpt_widgets.mapping.overlap import key_overlap, prefix_of, top_prefixes
-from ckpt_widgets.mapping.plan import FoldedRow, Plan, Row, Stop
+from ckpt_widgets.mapping.plan import FoldedRow, Plan, Stop
 from ckpt_widgets.mapping.planner import Planner
 
 _MAX_UNMATCHED_TEMPLATES = 60
 _MAX_SOURCES = 4
+
+_last_search: WeakKeyDictionary[FoldedRow, tuple[str, Rows]] = WeakKeyDictionary()  # so that scrolling costs nothing
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Filter:
     status: str = ""
     search: str = ""
     line: int = 0  # only the rows that this line touches
+    selection: np.ndarray | None = None  # a mask over the source's keys
 
 
 def describe_sides(planner: Planner) -> dict[str, Any]:
@@ -38,31 +45,35 @@ def describe_sides(planner: Planner) -> dict[str, Any]:
 
 def list_rows(plan: Plan, wanted: Filter, unfolded: Collection[str], start: int, stop: int) -> tuple[int, list[Any]]:
     """How many lines the table has, and those from `start` to `stop`. An unfolded row is followed by its keys."""
-    lines: list[dict[str, Any]] = []
+    shown: list[tuple[FoldedRow, int, dict[str, Any]]] = []
     total = 0
     for row in plan.folded:
         if wanted.status not in ("", row.status) or (wanted.line and wanted.line not in row.rules):
             continue
-        members = _matching(plan, row, wanted.search)
+        members = _members(plan, row, wanted)
         if not len(members):
             continue
-        is_open = len(members) > 1 and bool(unfolded) and _name(row) in unfolded
+        name = f"{row.template} {row.status} {row.example}"
+        is_open = len(members) > 1 and name in unfolded
         if start <= total < stop:
-            lines.append(_folded_line(plan, row, members, is_open))
+            folded = {"name": name, "label": row.template, "count": len(members), "isOpen": is_open}
+            shown.append((row, members[0], folded | _listed(row.source_templates) if len(members) > 1 else {}))
         total += 1
         if is_open:
             in_view = members[max(start - total, 0) : max(stop - total, 0)]
-            lines += [{**key_line(plan.row(member)), "isMember": True} for member in in_view]
+            shown += [(row, member, {"isMember": True}) for member in in_view]
             total += len(members)
-    return total, lines
+    ids = [member for _, member, _ in shown]
+    lines = zip(shown, plan.keys(ids), plan.sources(ids), strict=True)
+    return total, [key_line(row, key, sources) | rest for (row, _, rest), key, sources in lines]
 
 
-def unmatched_by_prefix(plan: Plan, status: str, search: str) -> list[dict[str, Any]]:
+def unmatched_by_prefix(plan: Plan, status: str, wanted: Filter) -> list[dict[str, Any]]:
     """The templates of one status under their prefixes, largest group first. `hidden` counts keys left unlisted."""
     counts: Counter[str] = Counter()
     groups: dict[str, dict[str, dict[str, Any]]] = {}
     for row in plan.folded:
-        if row.status == status and len(members := _matching(plan, row, search)):
+        if row.status == status and len(members := _members(plan, row, wanted)):
             key = row.example if len(members) == row.count else plan.keys(members[:1])[0]
             counts[prefix := prefix_of(template_of(row))] += len(members)
             templates, template = groups.setdefault(prefix, {}), template_of(row)
@@ -88,8 +99,23 @@ def unmatched_by_prefix(plan: Plan, status: str, search: str) -> list[dict[str, 
     return listed
 
 
-def key_line(row: Row) -> dict[str, Any]:
-    return _line(row, row.key, row.key, row.sources, 1)
+def key_line(row: FoldedRow, key: str, sources: Sequence[str]) -> dict[str, Any]:
+    """The table's line for one key of a row."""
+    fixes = () if row.shape is None or row.target_shape is None else shape_fixes(row.shape, row.target_shape)
+    return _listed(sources) | {
+        "label": key,
+        "count": 1,
+        "key": key,
+        "source": sources[0] if sources else "",
+        "shape": row.shape,
+        "targetShape": row.target_shape,
+        "dtype": row.dtype,
+        "targetDtype": row.target_dtype,
+        "status": row.status,
+        "hint": row.hint,
+        "fix": fixes[0].kind if fixes and row.status == "shape_mismatch" else "",
+        "rules": row.rules,
+    }
 
 
 def stop_line(stop: Stop, rule: str) -> dict[str, Any]:
@@ -98,43 +124,19 @@ def stop_line(stop: Stop, rule: str) -> dict[str, Any]:
     return keys | {"line": stop.line, "rule": rule, "shape": stop.shape, "dtype": stop.dtype}
 
 
-def _folded_line(plan: Plan, row: FoldedRow, members: Sequence[int], is_open: bool) -> dict[str, Any]:
-    first = plan.row(members[0])
-    if len(members) == 1:
-        return key_line(first)
-    return {**_line(first, _name(row), row.template, row.source_templates, len(members)), "isOpen": is_open}
+def _listed(sources: Sequence[str]) -> dict[str, Any]:
+    return {"sources": sources[:_MAX_SOURCES], "sourceCount": len(sources)}
 
 
-def _line(row: Row, name: str, label: str, sources: Sequence[str], count: int) -> dict[str, Any]:
-    return {
-        "name": name,
-        "label": label,
-        "sources": sources[:_MAX_SOURCES],
-        "sourceCount": len(sources),
-        "count": count,
-        "key": row.key,
-        "source": row.sources[0] if row.sources else "",
-        "shape": row.shape,
-        "targetShape": row.target_shape,
-        "dtype": row.dtype,
-        "targetDtype": row.target_dtype,
-        "status": row.status,
-        "hint": row.hint,
-        "fix": _fix(row),
-        "rules": row.rules,
-    }
+def _members(plan: Plan, row: FoldedRow, wanted: Filter) -> Rows:
+    members = _matching(plan, row, wanted.search)
+    if wanted.selection is None or row.status == "missing":
+        return members
+    places = plan.places[members]
+    return members[(places < len(wanted.selection)) & wanted.selection.take(places, mode="clip")]
 
 
-def _fix(row: Row) -> str:
-    fixes = shape_fixes(row.shape, row.target_shape) if row.status == "shape_mismatch" else ()
-    return fixes[0].kind if fixes else ""
-
-
-def _name(row: FoldedRow) -> str:
-    return f"{row.template} {row.status} {row.example}"
-
-
-def _matching(plan: Plan, row: FoldedRow, search: str) -> Sequence[int]:
+def _matching(plan: Plan, row: FoldedRow, search: str) -> Rows:
     """The row's members whose key or source holds the text. Only a search for numbers looks at single keys."""
     if not search:
         return row.rows
@@ -142,11 +144,8 @@ def _matching(plan: Plan, row: FoldedRow, search: str) -> Sequence[int]:
     if any(search in template for template in templates):
         return row.rows
     if row.count == 1 or not any(skeleton(search) in skeleton(template) for template in templates):
-        return ()
-    return list(_holding(plan, row, search))
-
-
-def _holding(plan: Plan, row: FoldedRow, search: str) -> Iterator[int]:
-    for member, key in zip(row.rows, plan.keys(row.rows), strict=True):
-        if search in key.lower() or any(search in source.lower() for source in plan.row(member).sources):
-            yield member
+        return row.rows[:0]
+    if _last_search.get(row, ("",))[0] != search:
+        named = zip(plan.keys(row.rows), plan.sources(row.rows), strict=True)
+        _last_search[row] = search, row.rows[[search in "\n".join([key, *sources]).lower() for key, sources in named]]
+    return _last_search[row][1]

@@ -36,8 +36,8 @@ class EditorPanel(Panel):
     """The text travels with the request that repaints the screen, so a keystroke costs one round trip."""
 
     name, title = "editor", "Map keys"
-    follows_filter = False
     rules = traitlets.Unicode()  # as typed, errors and all
+    example_inputs: Any = None
 
     def __init__(
         self, scope: Scope, converter: Converter, rules: str | os.PathLike[str] = "", *, is_lazy: bool = True
@@ -81,6 +81,10 @@ class EditorPanel(Panel):
     def first_screen(self) -> Iterable[Request]:
         return [] if self.is_lazy else [("opening", {})]
 
+    def tab_badge(self) -> tuple[str, str] | None:
+        count = self.draft.problem_count()
+        return (f"{count:,}", "warning") if count else None
+
     def summary_html(self) -> str:
         return plan_html(self.rules, self.draft.plan) if self.rules or not self.is_lazy else ""
 
@@ -109,7 +113,8 @@ class EditorPanel(Panel):
         unseen = self.rules if seen != self._version and typed != self.rules else None
         if typed is not None:
             self.rules = typed
-        own, shown, chosen = self._plan(), self._plan(preview), listing.Filter(**wanted or {})
+        own, shown = self._plan(), self._plan(preview)
+        chosen = listing.Filter(**wanted or {}, selection=self.scope.mask() if self.scope.filters else None)
         total, rows = listing.list_rows(shown, chosen, set(unfolded), start, stop)
         return {
             "version": self._version,
@@ -122,8 +127,8 @@ class EditorPanel(Panel):
             "coverage": shown.coverage,
             "pending": shown.pending,
             "page": {"total": total, "start": start, "rows": rows},
-            "unexpected": listing.unmatched_by_prefix(shown, "unexpected", chosen.search),
-            "missing": listing.unmatched_by_prefix(shown, "missing", chosen.search),
+            "unexpected": listing.unmatched_by_prefix(shown, "unexpected", chosen),
+            "missing": listing.unmatched_by_prefix(shown, "missing", chosen),
             "file": self._file.path and {"path": self._file.path, "isSaved": self._file.text == self.rules},
         }
 
@@ -135,7 +140,7 @@ class EditorPanel(Panel):
         folded, member = found
         row, lines = plan.row(member), plan.text.split("\n")
         way = [(stop, lines[stop.line - 1].strip() if stop.line > 0 else "") for stop in plan.trace(member)]
-        return listing.key_line(row) | {
+        return listing.key_line(folded, row.key, row.sources) | {
             "traceback": row.traceback,
             "way": [listing.stop_line(stop, rule) for stop, rule in way],
             "remedies": [] if preview or self.draft.error else row_remedies(plan, folded, row.key),
@@ -164,7 +169,7 @@ class EditorPanel(Panel):
         def keep(found: list[Any]) -> None:
             self._suggested = {"base": base, "suggestions": [vars(each) | {"text": each.text} for each in found]}
 
-        self.start_job("suggest", lambda _: suggestions(converter), then=keep)
+        self.start_job("suggest", lambda _: suggestions(converter, example_inputs=self.example_inputs), then=keep)
 
     @answers
     def suggested(self) -> dict[str, Any] | None:

@@ -20,11 +20,20 @@ class KeyMappingEditor(View):
 
     `source` may be a `Converter`, with its hooks; the editor then edits that converter's rules.
     `rules` is text or a `pathlib.Path`. The `rules` trait follows the typing, and can be set to either.
+    Where both sides are modules, Suggest runs them on `example_inputs`, as `Converter.suggest` does.
     """
 
     rules = traitlets.Union([traitlets.Unicode(), traitlets.Instance(os.PathLike)]).tag(sync=True)
 
-    def __init__(self, source: Any, target: Any = None, rules: str | os.PathLike[str] = "", **options: Any) -> None:
+    def __init__(
+        self,
+        source: Any,
+        target: Any = None,
+        rules: str | os.PathLike[str] = "",
+        *,
+        example_inputs: Any = None,
+        **options: Any,
+    ) -> None:
         if isinstance(source, Converter):
             if target is not None:
                 raise TypeError("A Converter has its target already. Call KeyMappingEditor(converter).")
@@ -34,6 +43,7 @@ class KeyMappingEditor(View):
         else:
             scope = Scope((converter := Converter(source, target)).source)
         self._panel = EditorPanel(scope, converter, rules, is_lazy=False)
+        self._panel.example_inputs = example_inputs
         super().__init__([self._panel], searchable=False, rules=self._panel.rules, **options)
         traitlets.link((self._panel, "rules"), (self, "rules"))
 

@@ -21,6 +21,7 @@ def labels(typed, above=""):
         ("attn.{query,k", ["key"]),
         ("blocks.{n} -> lay", ["layers", "layers.{n}.q", "layers.{n}.q.weight"]),
         ("blocks.{n} → layers.{n}.", ["q", "q.weight"]),
+        ("blocks -> lay", ["layers"]),
         ("fc | tr", ["transpose"]),
         ("^att", []),
         ("fc | split ", []),

@@ -27,10 +27,11 @@ def test_filters():
     assert labels(Filter(status="ok")) == labels(Filter(line=1)) == (1, ["layers.#.w"])
     assert labels(Filter(search="BLOCKS.#.w")) == (1, ["layers.#.w"])
     assert labels(Filter(search="blocks.17.")) == (2, ["blocks.17.b", "layers.17.w"])
+    assert labels(Filter(selection=np.array([key == "blocks.4.w" for key in SOURCE]))) == (1, ["layers.4.w"])
 
 
 def test_unmatched_keys_are_grouped_by_prefix():
-    groups = unmatched_by_prefix(PLAN, "unexpected", "")
+    groups = unmatched_by_prefix(PLAN, "unexpected", Filter())
     assert [(group["prefix"], group["count"]) for group in groups] == [("blocks", 30), ("step", 1)]
     assert [(entry["label"], entry["key"]) for entry in groups[0]["entries"]] == [("blocks.#.b", "blocks.0.b")]
 
