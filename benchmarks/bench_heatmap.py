@@ -45,6 +45,7 @@ def run(scratch: Path) -> Iterator[Result]:
     with chromium() as browser, JupyterLab(scratch) as lab, closing(lab.open(browser)) as notebook:
         widget = notebook.show(f"import ckpt_widgets as cw; cw.LoraExpertHeatmap({str(path)!r})")
         widget.locator(".lora-plot").wait_for()
+        notebook.run("pass")  # the kernel is idle
         select, times = widget.get_by_label("Metric"), []
         metrics = select.locator("option").count()
         for turn in range(1, 3 * metrics + 1):

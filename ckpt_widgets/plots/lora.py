@@ -52,7 +52,7 @@ def lora_heatmap(
     for code, flag in reversed(list(enumerate(FLAGS, 1))):
         rows, columns = np.nonzero(grid.flags == code)
         if len(rows):
-            edge = {} if _MARKERS[flag] == "_" else {"edgecolors": "white", "linewidths": 0.6}
+            edge: dict[str, Any] = {} if _MARKERS[flag] == "_" else {"edgecolors": "white", "linewidths": 0.6}
             ax.scatter(columns, rows, 48, _COLORS[flag], marker=_MARKERS[flag], label=f"{flag} ({len(rows):,})", **edge)
     if grid.flags.any():
         ax.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderaxespad=0, reverse=True)

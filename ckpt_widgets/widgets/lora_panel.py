@@ -1,6 +1,6 @@
 """The heatmap's half in the kernel, as a tab of the explorer or alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from html import escape
 from typing import Any
@@ -37,6 +37,8 @@ from ckpt_widgets.widgets.base.scope import Scope
 
 # Up to these, a scan is over before a progress bar could show; past the last, it waits to be asked.
 _INSTANT_TENSORS, _INSTANT_BYTES, _UNASKED_BYTES = 1000, 32 * 10**6, 4 * 10**9
+_FIRST_SCREEN_CELLS = 3000
+_LARGEST = float(np.finfo(np.float32).max)
 _MOST_NOTES = 200
 _READING = ("order", "orientation", "shared", "experts", "scale", "adapter_rules")
 
@@ -78,7 +80,7 @@ class LoraPanel(Panel, LoraSettings):
 
     def __init__(self, scope: Scope, base: Checkpoint | None = None, **settings: Any) -> None:
         super().__init__(scope)
-        self.unobserve_all()  # a change of metric needs one picture, not every answer again
+        self.unobserve_all()  # a change of metric makes no answer stale
         for name, value in settings.items():
             setattr(self, name, value)
         self.base = base
@@ -91,7 +93,8 @@ class LoraPanel(Panel, LoraSettings):
         self._reading: Reading | None = None
         self._error, self._is_relevant = "", has_experts(self.scope.checkpoint)
         self.jobs.pop("scan", None)
-        if self._is_relevant and self._is_instant() and is_adapter(self.scope.checkpoint):
+        # An adapter's faults should be on its tab before anyone looks; a whole model waits until the tab is opened.
+        if len(self.scope.checkpoint) <= _INSTANT_TENSORS and is_adapter(self.scope.checkpoint):
             self.begin()
 
     def begin(self) -> None:
@@ -132,11 +135,14 @@ class LoraPanel(Panel, LoraSettings):
     def first_screen(self) -> list[Request]:
         if self._reading is None:
             return [("overview", {})] if self._error or "scan" in self.jobs else []
-        view = {"across": next(iter(self._reading.grids)), "flagged_only": False}
-        return [("overview", {}), ("picture", {**view, "metric": self.metric, "matrix": self.matrix})]
+        across, grid = next(iter(self._reading.grids.items()))
+        matrices = [self.matrix] if grid.flags.size <= _FIRST_SCREEN_CELLS else []
+        return [("overview", {}), *(_ask_pictures(across, matrix) for matrix in matrices)]
 
     def saved_requests(self) -> list[Request]:
-        return self.first_screen()
+        if self._reading is None:
+            return []
+        return [("overview", {}), *(_ask_pictures(across, each) for across in self._reading.grids for each in MATRICES)]
 
     def summary_html(self) -> str:
         notes = (
@@ -174,22 +180,23 @@ class LoraPanel(Panel, LoraSettings):
         self.start_job("scan", self._read, then=lambda reading: setattr(self, "_reading", reading))
 
     @answers
-    def picture(self, across: str, flagged_only: bool, metric: str, matrix: str) -> dict[str, Any] | None:
+    def pictures(self, across: str, flagged_only: bool, matrix: str) -> dict[str, Any] | None:
+        """Every metric at once, so that a change of metric never waits for the kernel."""
         if self._reading is None or across not in self._reading.grids:
             return None
         grid = self._reading.grids[across]
         shown = self._rows_in_filter(grid) & (grid.flags.any(axis=1) | (not flagged_only))
-        picture, rows = grid.picture(metric, matrix), np.flatnonzero(shown).tolist()
+        pictures = {metric: grid.picture(metric, matrix) for metric in METRICS}
         return {
             "across": across,
-            "rows": [{"id": row, "name": grid.rows[row], "label": grid.labels[row]} for row in rows],
+            "rows": [{"id": row, "name": grid.rows[row], "label": grid.labels[row]} for row in np.flatnonzero(shown)],
             "columns": grid.columns,
-            "values": picture.values[shown],
             "flags": grid.flags[shown],
             "flag_names": FLAGS,
-            "title": picture.title,
-            "domain": picture.domain,
-            "is_diverging": picture.is_diverging,
+            "metrics": {
+                metric: replace(each, values=each.values[shown].clip(-_LARGEST, _LARGEST).astype(np.float32))
+                for metric, each in pictures.items()
+            },
         }
 
     @answers
@@ -266,6 +273,10 @@ class LoraPanel(Panel, LoraSettings):
             return np.ones(len(grid.rows), bool)
         is_chosen = np.append(grid.table["key"].isin(frame.index[mask]), False)
         return np.any([is_chosen[places].any(axis=1) for places in grid.places.values()], axis=0)
+
+
+def _ask_pictures(across: str, matrix: str) -> Request:
+    return "pictures", {"across": across, "flagged_only": False, "matrix": matrix}
 
 
 def _notes(notes: list[Note]) -> list[dict[str, str]]:

@@ -26,7 +26,7 @@ function labelledRows(picture: Picture, rowHeight: number): number[] {
   const apart = Math.ceil(LABEL_PIXELS / rowHeight - 1e-6);
   if (apart <= 1) return all;
   const chosen: number[] = [];
-  for (const at of [...all.filter((at) => isFlagged(picture, at)), ...all])
+  for (const at of [...all.filter((at) => isFlagged(picture, at)), ...all.slice(apart >> 1)])
     if (chosen.every((other) => Math.abs(other - at) >= apart)) chosen.push(at);
   return chosen.sort((a, b) => a - b);
 }

@@ -4,7 +4,9 @@ import {
   JobProgress,
   Notice,
   type PanelDefinition,
+  type Params,
   Pending,
+  type Query,
   Segmented,
   Select,
   useCall,
@@ -12,14 +14,14 @@ import {
   useQuery,
   useSetting,
 } from "@kit";
-import { useState } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 import { Compare, ExpertDetail } from "./detail";
 import { cellName, Grid, isCrowded } from "./grid";
 import styles from "./lora.css";
 import { Merging } from "./merging";
 import { Notes } from "./notes";
 import { Reading } from "./reading";
-import type { Cell, Overview, Picture, Scanned } from "./types";
+import type { Cell, Overview, Picture, Pictures, Scanned } from "./types";
 
 const ACROSS: Record<string, string> = { expert: "Experts", layer: "Dense modules" };
 
@@ -45,6 +47,17 @@ function Lora() {
   );
 }
 
+/** The pictures of one matrix. Those of the others are fetched behind them, to be at hand when they are picked. */
+function usePictures(view: Params, matrix: string): Query<Pictures | null> {
+  const [isShown, setShown] = useState(false);
+  const useMatrix = (own: string) =>
+    useQuery<Pictures | null>("lora.pictures", own === matrix || isShown ? { ...view, matrix: own } : null);
+  const queries: Record<string, Query<Pictures | null>> = { A: useMatrix("A"), B: useMatrix("B"), BA: useMatrix("BA") };
+  const hasData = Boolean(queries[matrix].data);
+  useEffect(() => setShown((was) => was || hasData), [hasData]);
+  return queries[matrix];
+}
+
 function Findings({ overview }: { overview: Scanned }) {
   const [metric, setMetric] = useSetting<string>("lora", "metric");
   const [matrix, setMatrix] = useSetting<string>("lora", "matrix");
@@ -52,8 +65,8 @@ function Findings({ overview }: { overview: Scanned }) {
   const [flaggedOnly, setFlaggedOnly] = useState(false);
   const [isTall, setTall] = useState(false);
   const across = overview.grids.includes(chosen) ? chosen : overview.grids[0];
-  const query = useQuery<Picture | null>("lora.picture", { across, flagged_only: flaggedOnly, metric, matrix });
-  const picture = query.data;
+  const query = usePictures({ across, flagged_only: flaggedOnly }, matrix);
+  const picture = query.data && { ...query.data, ...query.data.metrics[metric] };
   const both = metric === "norm" ? "BA" : "Both";
   return (
     <div class="stack">

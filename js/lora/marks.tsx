@@ -27,7 +27,7 @@ export function Marks({ picture, height }: { picture: Picture; height: number })
   const { theme } = useShell();
   useEffect(() => {
     if (canvas.current && width) draw(canvas.current, picture, width, height);
-  }, [picture, width, height, theme]);
+  }, [picture.flags, width, height, theme]);
   return (
     <div class="lora-marks" ref={frame}>
       <canvas ref={canvas} />

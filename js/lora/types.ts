@@ -26,18 +26,24 @@ export interface Scanned {
 
 export type Overview = Scanned | { ready: false; error: string; size: string };
 
-export interface Picture {
+interface Layout {
   across: string;
   rows: { id: number; name: string; label: string }[];
   columns: (number | null)[];
-  values: Float64Array;
   /** 0, or 1 + a place in `flag_names`. */
   flags: Uint8Array;
   flag_names: string[];
+}
+
+interface Metric {
+  values: Float32Array;
   title: string;
   domain: [number, number];
   is_diverging: boolean;
 }
+
+export type Pictures = Layout & { metrics: Record<string, Metric> };
+export type Picture = Layout & Metric;
 
 /** A row's id, which a filter does not change, and a column. */
 export type Cell = [row: number, column: number];

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from matplotlib import pyplot
 from safetensors.torch import load_file
 
@@ -10,8 +12,9 @@ from ckpt_widgets.widgets.base.wire import encode
 from tests.analysis.lora.adapters import PREFIX, fused_with_nan_in_column_1, noise, pair, save_adapter, stacked
 
 
-def picture(widget, across="expert", metric="norm", matrix="BA", flagged_only=False):
-    return widget._panel.picture(across, flagged_only, metric, matrix)
+def picture(widget, across="expert", metric="norm", matrix="BA"):
+    reply = widget._panel.pictures(across, False, matrix)
+    return reply | vars(reply["metrics"][metric])
 
 
 def test_every_metric_is_the_frames():
@@ -21,7 +24,7 @@ def test_every_metric_is_the_frames():
     frame = widget.frame.set_index(["matrix", "module"]).sort_index(kind="stable")
     for metric in METRICS:
         for matrix in ["BA"] if metric == "effective_rank" else MATRICES if metric == "norm" else "AB":
-            expected = frame.loc[matrix, "up"][metric].to_numpy(float)
+            expected = frame.loc[matrix, "up"][metric].to_numpy(float).astype(np.float32)
             np.testing.assert_array_equal(picture(widget, metric=metric, matrix=matrix)["values"][1], expected)
     both = torch.cat([tensors[f"up_lora_{role}"][3].flatten() for role in "ab"]).double()
     kept = both[both.isfinite() & (both != 0)]
@@ -109,6 +112,42 @@ def test_the_fit_is_mended_and_the_merge_exported(tmp_path):
     widget.export(tmp_path / "merged.safetensors", progress=False)
     a, b = tensors.values()
     torch.testing.assert_close(load_file(tmp_path / "merged.safetensors")["q.weight"], 2 * b @ a)
+
+
+SHAPES = st.lists(st.sampled_from([1, 2, 2, 4, 4, 4, 8, 0]), min_size=1, max_size=4) | st.lists(
+    st.sampled_from([2, 4]), min_size=2, max_size=3
+)
+
+
+@settings(max_examples=80)
+@given(
+    key=st.sampled_from(
+        ["gate_lora_{}", "experts.lora_{}.weight", "experts.0.w1.lora_{}.weight", "w.lora_embedding_{}"]
+    ),
+    shapes=st.tuples(SHAPES, SHAPES | st.none(), SHAPES),
+    target=st.sampled_from(["experts.gate_proj", "experts.0.w1.weight", "w.weight", "gate.weight"]),
+    layout=st.fixed_dictionaries(
+        {
+            "experts": st.sampled_from([None, 1, 2, 3]),
+            "shared": st.sampled_from(["auto", "none", "A", "B"]),
+            "orientation": st.sampled_from(["auto", "standard", "transposed"]),
+        }
+    ),
+)
+def test_factors_of_any_shape_are_shown_and_merged_or_refused(key, shapes, target, layout):
+    tensors = {key.format(role): noise(*shape) for role, shape in zip("AB", shapes, strict=False) if shape}
+    widget = cw.LoraExpertHeatmap(tensors, base={target: noise(*shapes[2])}, scale=1, **layout)
+    overview = widget._panel.overview()
+    across = overview["grids"][0]
+    cell = [0, len(picture(widget, across)["columns"]) - 1]
+    assert widget._panel.detail(across, cell)["matrices"] or overview["notes"][0]["level"] == "error"
+    widget._panel.raw(across, [[0, 0], cell], "B", 0, 80)
+    if overview["fit"]["ok"]:
+        assert list(widget.converter.state_dict()[target].shape) == shapes[2]
+    else:
+        with pytest.raises(cw.CheckpointError):
+            widget.converter.state_dict()
+    widget.close()
 
 
 def test_the_static_summary_keeps_keys_as_text():

@@ -98,16 +98,15 @@ class _PairReader:
         if _is_stacked(factors, pair, path):
             self._unstack(module, factors)
         else:
-            if not (pair.is_layer or pair.is_embedding) and all(len(each.shape) == 2 for each in factors.values()):
-                factors = self._orient(module, factors)
-            if expert is not None or not self._unfuse(module, factors, pair, path):
-                module.views = {role: repeated(record, 1) for role, record in factors.items()}
+            self._read_flat(module, factors, pair, path)
 
         module.ranks = {role: rank_of(role, view.shape[1:]) for role, view in module.views.items()}
         module.rank = max(module.ranks.values(), default=0)
         if len(set(module.ranks.values())) > 1 and not module.problem:
             a, b = (f"{pair.keys[role]} has rank {module.ranks[role]}" for role in "AB")
             module.problem = f"{a}, but {b}"
+        if "B" in module.views and math.prod(module.views["B"].shape[3:]) > 1 and not module.problem:
+            module.problem = f"{pair.keys['B']} has a kernel of its own, so the update is not the product BA"
         module.scale = scale if scale is not None else self._scale(module, config_paths)
         return module
 
@@ -140,6 +139,16 @@ class _PairReader:
         module.turned = "".join(sorted(turned))
         return factors
 
+    def _read_flat(self, module: Module, factors: Views, pair: names.PairKeys, path: str) -> None:
+        may_turn = not (pair.is_layer or pair.is_embedding) and all(len(each.shape) == 2 for each in factors.values())
+        # Fused ranks can outgrow the other sides, so the usual way round is tried before the shapes are asked.
+        if (not may_turn or self._layout.orientation != "transposed") and self._unfuse(module, factors, pair, path):
+            return
+        if may_turn:
+            factors = self._orient(module, factors)
+        if not (module.turned and self._unfuse(module, factors, pair, path)):
+            module.views = {role: repeated(record, 1) for role, record in factors.items()}
+
     def _unstack(self, module: Module, factors: Views) -> None:
         module.kind = STACKED
         factors = self._orient(module, factors)
@@ -170,7 +179,7 @@ class _PairReader:
             or (not pair.is_layer and names.is_projection(path) and "shared" not in path and self._expert_count)
             or (layout.experts and not self._names_any_experts)
         )
-        if not may_be_fused or not factors or any(len(record.shape) != 2 for record in factors.values()):
+        if not may_be_fused or module.kind != DENSE or {len(record.shape) for record in factors.values()} != {2}:
             return False
         sizes = {role: rank_of(role, record.shape) for role, record in factors.items()}
         narrow, wide = min(sizes.values()), max(sizes.values())

@@ -46,10 +46,11 @@ class Grid:
     @cached_property
     def labels(self) -> list[str]:
         """The rows without the segments that they all have."""
-        split = [row.split(".") for row in self.rows]
+        separator = "_" if all(row.startswith("lora_") and "." not in row for row in self.rows) else "."  # kohya's
+        split = [row.split(separator) for row in self.rows]
         common = set.intersection(*map(set, split)) - {"*"}
         labels = [
-            ".".join(
+            separator.join(
                 segment
                 for segment, after in zip(segments, [*segments[1:], "*"], strict=True)
                 if segment not in common or after == "*" or after.isdecimal()

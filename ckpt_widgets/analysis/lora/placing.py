@@ -153,7 +153,7 @@ def _check(module: Module, weights: list[Weight | None], adapter: Adapter) -> Pl
         return placement.fail(INCOMPLETE, module.problem)
     a, b = (module.views[role].shape[1:] for role in "AB")
     update, weight = (b[0], *a[1:]), placement.weights[0]
-    for way in _possible_ways(module, weight, adapter) if prod(b[2:]) == 1 else ():
+    for way in _possible_ways(module, weight, adapter):
         shape = update[::-1] if way else update
         if (not way or len(a) == len(b) == 2) and all(_same(shape, each.shape) for each in placement.weights):
             placement.ways.add(way)
