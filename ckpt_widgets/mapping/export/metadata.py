@@ -31,13 +31,17 @@ def carried_metadata(
     return _plain(meta)
 
 
-def note_other_groups(source: Checkpoint | None) -> list[str]:
+def notes_on_source(source: Checkpoint | None) -> list[str]:
+    """What the source has or lacks that the exported files will no longer show."""
     if source is None:
         return []
     groups = source.contents.groups
     others = [f"{name} ({counted(len(groups[name]), 'tensor')})" for name in groups if _is_left_out(source, name)]
     advice = "Open another with Checkpoint(source, group=...) to export it."
-    return [f"Only the group {source.group} was exported, not {listed(others, 6)}. {advice}"] if others else []
+    notes = [f"Only the group {source.group} was exported, not {listed(others, 6)}. {advice}"] if others else []
+    if problems := source.problems:
+        notes.append(f"The source opened with {counted(len(problems), 'problem')}: {listed(problems)}")
+    return notes
 
 
 def _is_left_out(source: Checkpoint, group: str) -> bool:

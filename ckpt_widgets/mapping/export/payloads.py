@@ -13,7 +13,7 @@ from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.quantized import bind_quantized
 from ckpt_widgets.formats.writing import Payload, Writer, tied_keys
 from ckpt_widgets.mapping.export.destination import Destination
-from ckpt_widgets.mapping.export.metadata import carried_metadata, note_other_groups
+from ckpt_widgets.mapping.export.metadata import carried_metadata, notes_on_source
 from ckpt_widgets.mapping.export.shards import deal, parse_size
 
 
@@ -37,7 +37,7 @@ def plan_payloads(
     tied = _ties_to_embeddings(tensors)
     implied = {key: tied.get(first, first) for key, first in aliases.items() if key not in tensors and first in tensors}
     meta = carried_metadata(source, target, metadata)
-    notes = note_other_groups(source) + _notes_on_format(tensors, writer, meta, tied, ties)
+    notes = notes_on_source(source) + _notes_on_format(tensors, writer, meta, tied, ties)
     if ties == "once" and not writer.keeps_ties:
         tensors = {key: record for key, record in tensors.items() if key not in tied}
     shards = [tensors]

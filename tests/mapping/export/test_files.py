@@ -113,6 +113,11 @@ def test_the_report_names_what_a_training_checkpoint_leaves_behind(tmp_path, exp
     model.load_state_dict(torch.load(export(tmp_path / "a.ckpt", tmp_path / "b.pt").path), strict=True)
 
 
+def test_the_report_says_that_the_source_was_incomplete(tmp_path, export, source):
+    shards = export(source, tmp_path / "a.safetensors", max_shard_size=800).files
+    assert "is one of 3 shards" in str(export(shards[0], tmp_path / "part.pt"))
+
+
 def test_the_report(tmp_path, export):
     sparse = {"w": torch.eye(2).to_sparse()}
     report = export(sparse, tmp_path / "<b>.pt", renamed=1, transformed=2, dropped=3, filled=4, notes=["<i>"])
