@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
 from ckpt_widgets.formats.tree import NOTHING, Recognizer, TreeWalker, is_module, unwrap
 
@@ -18,6 +19,7 @@ _SIDE_GROUP = re.compile(
 )
 _PARAMETER_KEY = re.compile(r"\.|(weight|bias)$")
 _EMA_PREFIX = re.compile(r"(model_ema|ema_model|module_ema|ema)[._]")
+_LAYER_KEYS = {"weight", "bias", "kernel"}
 _LOOSE_GROUP = "other"
 
 
@@ -55,12 +57,23 @@ def _sort_entries(top: Mapping[Any, Any], walker: TreeWalker, depth: int) -> tup
     side = {name: tensors for name, tensors in nested.items() if _SIDE_GROUP.search(name)}
     candidates = [name for name in nested if name not in side]
     main = None
-    if not any(_PARAMETER_KEY.search(key) for key in loose):
-        main = _pick_weights(candidates, side, is_training=bool(side or meta.keys() - nested.keys()) and not loose)
+    is_training = bool(side or meta.keys() - nested.keys())
+    # A lone layer beside "model", such as "lm_head", shows that the tree is one model's nested parameters.
+    has_layer = not is_training and any(
+        nested[name].keys() <= _LAYER_KEYS for name in candidates if name not in _WEIGHT_NAMES
+    )
+    if not has_layer and not any(_PARAMETER_KEY.search(key) for key in loose):
+        main = _pick_weights(candidates, side, is_training=is_training and not loose)
     if main is None:
         model = {name: node for name, node in top.items() if walker.label(name) not in side}
         return {MAIN_GROUP: walker.flatten(model)[0], **side}, meta
 
+    if peers := [
+        name for name in candidates if name != main and any(key.endswith(tuple(_LAYER_KEYS)) for key in nested[name])
+    ]:
+        walker.problems.append(
+            f"The weights are those under {main!r}. There are more under {listed(map(repr, peers))}; open them with group=."
+        )
     groups = {main: nested[main], **nested}
     inner = None if is_module(entries[main]) else unwrap(entries[main])
     if depth == 0 and isinstance(inner, Mapping) and any(name in inner for name in _WEIGHT_NAMES[:4]):

@@ -37,6 +37,12 @@ def test_weights_beside_a_model_entry_stay_with_it(open_tree):
     assert list(open_tree({"model": WEIGHTS, "head.weight": torch.ones(1)}))[-2:] == ["model.conv.bias", "head.weight"]
 
 
+def test_half_a_model_never_opens_without_a_word(open_tree):
+    assert "lm_head.weight" in open_tree({"model": WEIGHTS, "lm_head": {"weight": torch.ones(1)}})
+    checkpoint = open_tree({"model": WEIGHTS, "discriminator": WEIGHTS, "epoch": 1})
+    assert list(checkpoint) == list(WEIGHTS) and "more under 'discriminator'" in checkpoint.problems[0]
+
+
 def test_loose_tensors_of_a_run_are_a_group(open_tree):
     checkpoint = open_tree({"model": {"state_dict": WEIGHTS}, "best_loss": torch.tensor(0.5)})
     assert list(checkpoint) == list(WEIGHTS)
