@@ -11,7 +11,7 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import read_array
 
-MAX_CELLS = (48, 72)
+MAX_CELLS = (64, 96)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from ckpt_widgets.core.histogram import value_histogram
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.formats.dequantize import dequantized
-from ckpt_widgets.widgets.base import Panel, answers
+from ckpt_widgets.widgets.base import Panel, Scope, answers
 
 _BINS = 48
 _READ_AT_ONCE_BYTES = 16 * 2**20
@@ -17,7 +17,9 @@ _READ_AT_ONCE_BYTES = 16 * 2**20
 class InspectorPanel(Panel):
     name, follows_filter = "inspector", False
 
-    _wanted: tuple[str, bool] | None = None  # the tensor that the histogram's job is for
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope)
+        self._reading: dict[str, str] = {}  # by job, the key whose histogram it makes
 
     @answers
     def facts(self, key: str) -> dict[str, Any]:
@@ -35,14 +37,20 @@ class InspectorPanel(Panel):
     def histogram(self, key: str, dequantize: bool = False) -> dict[str, Any] | None:
         """None while a large tensor is read in the background."""
         record = self._record(key, dequantize)
+        job = "dequantized" if dequantize else "stored"
         if record.nbytes <= _READ_AT_ONCE_BYTES:
-            self.cancel_job("histogram")
-            self._wanted = None
+            self.cancel_job(job)
+            self._reading.pop(job, None)
             return _histogram(record)
-        if self._wanted != (key, dequantize):
-            self._wanted = key, dequantize
-            self.start_job("histogram", lambda progress: _histogram(record, progress))
-        return self.jobs["histogram"].result
+        if self._reading.get(job) != key:
+            self._reading[job] = key
+            self.start_job(job, lambda progress: _histogram(record, progress))
+        return self.jobs[job].result
+
+    @answers
+    def read_again(self) -> None:
+        self._reading.clear()
+        self.changed()
 
     @answers
     def slice(
@@ -56,7 +64,7 @@ class InspectorPanel(Panel):
         return read_slice(self._record(key, dequantize), axes, index, zoom=zoom)
 
     def checkpoint_changed(self) -> None:
-        self._wanted = None
+        self._reading.clear()
 
     def _record(self, key: str, dequantize: bool = False) -> TensorRecord:
         checkpoint = self.scope.checkpoint

@@ -13,7 +13,7 @@ from ckpt_widgets.analysis.tree import Branches, Node, Tree
 from ckpt_widgets.core.errors import UnknownKeyError
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.wording import format_bytes
-from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, View, answers, as_scope
+from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, View, answers, as_scope
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.scope import Filter
 from ckpt_widgets.widgets.base.static import table_html
@@ -32,13 +32,14 @@ class TreePanel(Panel):
     descending = traitlets.Bool(False).tag(sync=True)
     fold = traitlets.Bool(True).tag(sync=True)
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope)
         self.checkpoint_changed()
 
     def checkpoint_changed(self) -> None:
         # The unfiltered tree is kept beside the filtered one, so that clearing a search brings back what was open.
         self._trees: dict[tuple[Filter, ...], tuple[object, Tree]] = {}
+        self._is_arranged = False  # by the user, whose open rows must then outlive a new folding
         self._focus: tuple[int, Address] = (0, ())
 
     @property
@@ -51,7 +52,7 @@ class TreePanel(Panel):
         with gc_paused():
             separator = separator_of(self.scope.checkpoint.frame.index)
             tree = Tree(self.scope.frame("module"), separator, fold=self.fold, odd=odd)
-            if last:
+            if last and self._is_arranged:
                 open_like(tree.root, last.root)
             elif filters:
                 open_largest(tree, _FILTERED_LINES)
@@ -92,12 +93,14 @@ class TreePanel(Panel):
     @answers
     def toggle(self, address: list[int], path: str) -> None:
         if found := self._find(address, path):
+            self._is_arranged = True
             found[0].open ^= {address[-1]}
             self.changed()
 
     @answers
     def expand(self, everything: bool) -> None:
         """Close every node, or open as many as make a list that one can still read."""
+        self._is_arranged = True
         _close(self.tree.root)
         if everything:
             open_largest(self.tree, _EXPANDED_LINES)
@@ -108,7 +111,7 @@ class TreePanel(Panel):
         """Select a node and open it. Picking the selected one lets go of it, and closes it."""
         if not (found := self._find(address, path)):
             return
-        siblings, node = found
+        (siblings, node), self._is_arranged = found, True
         if "module" in self.scope.filters and self.scope.filters["module"].value == path:
             siblings.open.discard(address[-1])
             self.scope.clear("module")
@@ -128,7 +131,7 @@ class TreePanel(Panel):
         if key not in self.scope.frame("module").index:
             self.scope.clear()
         address = open_to(self.tree, self.tree.keys.index(key))
-        self._focus = self._focus[0] + 1, address
+        self._focus, self._is_arranged = (self._focus[0] + 1, address), True
         self.scope.select("module", key, [key], key)
 
     def first_screen(self) -> Iterable[Request]:

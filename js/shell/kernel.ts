@@ -74,7 +74,9 @@ export class KernelSource implements DataSource {
     const [oldest] = this.pending.values();
     const isWorking = this.state.panels.some(({ jobs }) => Object.values(jobs).some((job) => job.state === "running"));
     const kernel = this.model.widget_manager?.kernel;
-    if (kernel === null || /dead|restarting/.test(kernel?.status ?? "")) this.connect("dead");
+    // anywidget hides whether the model has a comm, as one restored from a file has not; its layout tells the same.
+    const isRestored = (this.model.get("layout") as { comm_live?: boolean } | undefined)?.comm_live === false;
+    if (isRestored || kernel === null || /dead|restarting/.test(kernel?.status ?? "")) this.connect("dead");
     else if (oldest && performance.now() - oldest.since > WAITING_AFTER_MS) this.connect("waiting");
     else if (!oldest && isWorking) this.request("header.poll", {});
   }

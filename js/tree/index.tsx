@@ -60,12 +60,6 @@ function Tree() {
 
   const isBeside = key !== null && width >= SIDE_BY_SIDE_FROM;
   const isWide = width - (isBeside ? INSPECTOR_WIDTH : 0) >= ALL_COLUMNS_FROM;
-  const shape = (row: TreeRow) =>
-    row.shape && (
-      <span class="mono muted" title={formatShape(row.shape)}>
-        {row.shape.join("×") || "scalar"}
-      </span>
-    );
   return (
     <div class="stack tree" ref={frame}>
       <Icicle picked={picked}>
@@ -95,8 +89,12 @@ function Tree() {
           onKey={onKey}
           moveTo={moveTo}
           columns={[
-            { title: "Name", sort: "name", cell: (row) => <Name row={row} onToggle={() => toggle(row)} /> },
-            { title: "Shape", width: isWide ? 130 : 104, cell: shape },
+            {
+              title: "Name",
+              sort: "name",
+              cell: (row) => <Name row={row} withShape={!isWide} onToggle={() => toggle(row)} />,
+            },
+            isWide && { title: "Shape", width: 130, cell: (row) => <Shape row={row} /> },
             isWide && {
               title: "Dtype",
               width: 72,
@@ -134,7 +132,13 @@ function Tree() {
   );
 }
 
-function Name({ row, onToggle }: { row: TreeRow; onToggle(): void }) {
+function Name({ row, withShape, onToggle }: { row: TreeRow; withShape: boolean; onToggle(): void }) {
+  const texts = row.badges.map(([label, , count]) => (row.key === null ? `${formatInteger(count)} ${label}` : label));
+  const badges = texts.map((text, index) => (
+    <Badge key={text} tone={row.badges[index][1]}>
+      {text}
+    </Badge>
+  ));
   const copies = row.shape ? row.tensors : row.repeats;
   const only = (action?: () => void) => (event: Event) => {
     event.stopPropagation();
@@ -157,16 +161,24 @@ function Name({ row, onToggle }: { row: TreeRow; onToggle(): void }) {
       {row.tied_to && <Badge title={`Tied to ${row.tied_to}`}>tied</Badge>}
       {row.quantization && <Badge>{row.quantization}</Badge>}
       {row.helper_of && <Badge title={`Part of ${row.helper_of}`}>helper</Badge>}
-      {row.badges.map(([label, tone, count]) => (
-        <Badge key={label} tone={tone}>
-          {row.key === null ? `${formatInteger(count)} ${label}` : label}
-        </Badge>
-      ))}
+      {badges[0]}
+      <span class="tree-more" title={texts.join(", ")}>
+        {badges.slice(1)}
+      </span>
       <span class="tree-copy" aria-hidden="true" onClick={only()}>
         <CopyButton text={row.path} title={row.key === null ? "Copy path" : "Copy key"} />
       </span>
+      {withShape && <Shape row={row} />}
     </div>
   );
+}
+
+function Shape({ row: { shape } }: { row: TreeRow }) {
+  return shape ? (
+    <span class="mono muted tree-shape" title={formatShape(shape)}>
+      {shape.join("×") || "scalar"}
+    </span>
+  ) : null;
 }
 
 export default { Component: Tree, styles } satisfies PanelDefinition;

@@ -136,7 +136,8 @@ export function Inspector({ tensorKey: key }: { tensorKey: string }) {
 
 function Values({ subject }: { subject: Subject }) {
   const query = useQuery<Distribution | null>("inspector.histogram", { ...subject });
-  const job = useJob("inspector", "histogram");
+  const job = useJob("inspector", subject.dequantize ? "dequantized" : "stored");
+  const call = useCall();
   const [log, setLog] = useState(false);
   const values = query.data;
   if (!values) {
@@ -144,7 +145,13 @@ function Values({ subject }: { subject: Subject }) {
     return (
       <Section title="Values">
         {isReading ? <JobProgress job={job} label="Reading" /> : <Pending query={query} />}
-        {isReading && job.state === "cancelled" && <span class="muted">Reading was cancelled.</span>}
+        {isReading && job.state === "cancelled" && (
+          <div>
+            <Button icon="play" onClick={() => call("inspector.read_again")}>
+              Read the values
+            </Button>
+          </div>
+        )}
       </Section>
     );
   }

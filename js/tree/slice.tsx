@@ -66,7 +66,7 @@ export function SliceMap({ subject, shape }: { subject: Subject; shape: number[]
       <Heatmap
         label="Heatmap of a slice"
         {...{ values, rows, columns, domain, scale }}
-        height={Math.min(120, rows * 24)}
+        height={Math.min(128, rows * 24)}
         onSelect={
           isSampled || wanted.zoom
             ? (row, column) => setWanted({ axes, index: elementAt(row, column), zoom: true })

@@ -13,7 +13,7 @@ def record_of(values):
     return Checkpoint({"w": values}).records["w"]
 
 
-@given(st.lists(st.sampled_from([1, 3, 49, 150]), max_size=3), st.booleans(), st.data())
+@given(st.lists(st.sampled_from([1, 3, 65, 150]), max_size=3), st.booleans(), st.data())
 def test_each_cell_is_the_element_that_it_names(shape, zoom, data):
     values = torch.arange(int(np.prod(shape))).reshape(shape[::-1]).permute(tuple(range(len(shape)))[::-1])
     index = [data.draw(st.integers(0, size - 1)) for size in shape]

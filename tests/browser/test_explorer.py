@@ -154,7 +154,8 @@ def test_the_backend_filter(notebook):
     notebook.run(f"""{SET_UP}
 from ckpt_widgets.formats.contents import Contents
 from ckpt_widgets.core.record import TensorRecord
-mixed = Contents({{"state_dict": {{name: TensorRecord("float32", (2,), backend=name) for name in ("torch", "paddle")}}}})""")
+records = {{name: TensorRecord("float32", (2,), backend=name) for name in ("torch", "paddle")}}
+mixed = Contents({{"state_dict": records}})""")
     widget = explore(notebook, "mixed")
     widget.get_by_role("button", name="paddle", exact=True).click()
     expect_selected(widget, 1)

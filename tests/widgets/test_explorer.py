@@ -59,6 +59,18 @@ def test_badges_roll_up_and_an_error_leaves_its_fold():
     assert marked[:2] == ["layers", "layers.3"]
 
 
+def test_open_rows_outlive_a_search_and_a_new_folding():
+    tree = cw.ParameterTree(toy_model())
+    ask(tree, "tree.expand", everything=False)
+    for path in ("layers", "layers.7"):
+        pick(tree, path)
+    ask(tree, "header.search", text="embed")
+    assert [row["path"] for row in tree_rows(tree)] == ["embed.weight"]
+    ask(tree, "header.clear", facets=[])
+    tree.fold = False
+    assert [row["path"] for row in tree_rows(tree) if row["open"]] == ["layers", "layers.7"]
+
+
 def test_settings_are_traits_both_ways():
     sizes = cw.Footprint(toy_model(), precision="int8")
     ask(sizes, "footprint.set_setting", name="prune", value=0.5)
