@@ -43,7 +43,7 @@ def index(file: Probe) -> Contents:
         storages, tensors = PickleLoader(members["storages"]), PickleLoader(members["tensors"])
         _read_storages(storages, saved)
         _read_tensors(tensors, saved)
-    loader = PickleLoader(members["pickle"], load_saved)
+        loader = PickleLoader(members["pickle"], load_saved)
     loader.absorb(storages)
     loader.absorb(tensors)
     return loader.contents(loader.load(), file.name, usual=_OLD_TENSOR_TYPES)

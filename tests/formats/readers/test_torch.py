@@ -146,6 +146,14 @@ def test_the_first_tar_format(tmp_path):
     assert not assert_holds(tmp_path / "m.pth", torch.load(tmp_path / "m.pth", weights_only=False)).problems
 
 
+@pytest.mark.parametrize("member", ["pickle", "tensors", "storages"])
+def test_a_tar_that_lacks_a_member(tmp_path, member):
+    # Reversed, the name keeps its header's checksum.
+    (tmp_path / "m.pth").write_bytes(tar_checkpoint().replace(f"{member}\0".encode(), f"{member[::-1]}\0".encode()))
+    with pytest.raises(cw.CheckpointError, match=f"lacks '{member}'"):
+        cw.Checkpoint(tmp_path / "m.pth")
+
+
 @pytest.mark.parametrize("traced", [False, True])
 def test_torchscript_gives_its_state_dict(tmp_path, traced):
     model = torch.jit.trace(Net(), torch.ones(1, 4)) if traced else torch.jit.script(Net())
