@@ -62,9 +62,10 @@ class TreePanel(Panel):
         return tree
 
     def badges(self) -> list[tuple[Badge, np.ndarray]]:
-        """Each badge, with the rows of the tree that have it."""
+        """Each badge, the gravest first, with the rows of the tree that have it."""
         shown = self.scope.mask("module")
-        return [(badge, mask[shown]) for owned in self.scope.badges.values() for badge, mask in owned]
+        badges = [(badge, mask[shown]) for owned in self.scope.badges.values() for badge, mask in owned]
+        return sorted(badges, key=lambda pair: (pair[0].tone != "error", pair[0].tone != "warning"))
 
     @answers
     def rows(self, start: int, stop: int) -> dict[str, Any]:
