@@ -9,7 +9,6 @@ from math import prod
 from ckpt_widgets.core.strides import Shape
 
 _MAX_PERMUTATIONS = 6
-_MAX_PARTS = 6
 _MAX_PADDING_SHARE = 0.25
 # Convolution kernels between channels-last frameworks and torch. Shapes leave their two spatial axes open.
 _KERNEL_ORDERS = ((3, 2, 0, 1), (2, 3, 1, 0), (0, 3, 1, 2), (0, 2, 3, 1), (4, 3, 0, 1, 2), (2, 3, 4, 1, 0), (2, 1, 0))
@@ -123,17 +122,19 @@ def _resizings(shape: Shape, target: Shape) -> Iterator[Fix]:
         return
     size, wanted = shape[axis], target[axis]
     smaller, larger = sorted((size, wanted))
-    if larger - smaller <= larger * _MAX_PADDING_SHARE:
-        why = "as for a padded vocabulary"
-        if size < wanted:
-            yield _op(f"pad {axis} {wanted}", f"adds {wanted - size:,} of zeros, {why}")
-        else:
-            yield _op(f"slice {axis} 0:{wanted}", f"cuts off the last {size - wanted:,}, {why}")
+    why, excess = "as for a padded vocabulary", larger - smaller
+    if size < wanted:
+        padding = _op(f"pad {axis} {wanted}", f"adds {excess:,} of zeros, {why}")
+    else:
+        padding = _op(f"slice {axis} 0:{wanted}", f"cuts off the last {excess:,}, {why}")
+    kind = "split" if size > wanted else "concat"
+    parts = f"{larger // smaller} parts" if smaller and larger % smaller == 0 else "several parts"
+    fusion = Fix(kind, f"{kind} {axis} ({'it' if size > wanted else 'the target'} may hold {parts} fused)")
+    # A query beside one small key and value exceeds its target by as little as a padded vocabulary does.
+    if excess <= larger * _MAX_PADDING_SHARE:
+        yield from (padding, fusion)
     elif smaller:
-        kind = "split" if size > wanted else "concat"
-        is_even = larger % smaller == 0 and larger // smaller <= _MAX_PARTS
-        parts = f"{larger // smaller} parts" if is_even else "parts"
-        yield Fix(kind, f"{kind} {axis} ({'it' if size > wanted else 'the target'} may hold {parts} fused)")
+        yield from (fusion, padding) if excess < smaller else (fusion,)
 
 
 def _transposed_resizings(shape: Shape, target: Shape) -> Iterator[Fix]:

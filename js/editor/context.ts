@@ -21,7 +21,11 @@ export function useEditor() {
     session,
     screen: session.screen,
     rewrite,
-    append: (base: string, lines: string) => rewrite(base, appended(base, lines)),
+    /** Adds lines at the end, and takes out the line numbered `removes`. */
+    append: (base: string, lines: string, removes = 0) => {
+      const kept = base.split("\n").filter((_, index) => index + 1 !== removes);
+      return rewrite(base, appended(kept.join("\n"), lines));
+    },
     /** A request about the rules as they are typed now. */
     ask: async <T>(method: string, params: Params = {}) => {
       await session.settle();

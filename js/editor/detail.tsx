@@ -92,6 +92,9 @@ export function RowDetail({ chosen, picking, onClose }: Props) {
           {row.traceback}
         </pre>
       )}
+      {row.fix && !row.remedies.length && !preview && !screen.mistakes.length && (
+        <p class="muted">No unmatched keys beside this one add up to that shape, so this rule is yours to write.</p>
+      )}
       {row.remedies.length > 0 && <RemedyList remedies={row.remedies} base={row.base} />}
     </section>
   );

@@ -3,6 +3,7 @@ import { counted, JobProgress, Notice, Select, useJob, useQuery } from "@kit";
 import { useState } from "preact/hooks";
 import { useEditor } from "./context";
 import { PathForm, Replace } from "./files";
+import { guessesIn } from "./notices";
 import { STATUSES } from "./types";
 
 type Choices = readonly (readonly [string, string])[];
@@ -58,6 +59,7 @@ export function Export({ isOpen, hasTarget, onClose }: { isOpen: boolean; hasTar
   const obstacle = screen.mistakes.length
     ? `Line ${screen.mistakes[0].line} has an error. Mend it first.`
     : faults.length > 0 && `The plan cannot be exported yet: ${faults.join(", ")}.`;
+  const doubts = guessesIn(session.planned).length + screen.notices.filter(({ level }) => level === "warning").length;
   const isOfTheseRules = !last || last.rules === session.box.text;
   const disabled = Boolean(obstacle) || job.state === "running";
   return (
@@ -72,6 +74,9 @@ export function Export({ isOpen, hasTarget, onClose }: { isOpen: boolean; hasTar
         The suffix picks the format, such as .safetensors or .pt. A folder also gets the config and tokenizer files.
       </p>
       {obstacle && <Notice tone="warning">{obstacle}</Notice>}
+      {!obstacle && doubts > 0 && (
+        <p class="text-warning">The shapes fit, but the rules still have {counted(doubts, "warning")}.</p>
+      )}
       {(job.state === "running" || isOfTheseRules) && progress}
       {job.state === "cancelled" && <Notice>Cancelled. The destination is as it was.</Notice>}
       {job.state === "done" && outcome?.exists && last?.path === path && !disabled && (

@@ -13,15 +13,19 @@ function withLine(text: string, line: number, change: (old: string) => string): 
     .join("\n");
 }
 
+export function guessesIn(rules: string): { line: number; why: string }[] {
+  return rules.split("\n").flatMap((text, index) => {
+    const found = text.match(GUESS);
+    return found?.index ? [{ line: index + 1, why: found[1] }] : [];
+  });
+}
+
 export function Notices() {
   const { session, screen } = useEditor();
   const [read, setRead] = useState<string[]>([]);
   // A rule that matches nothing is every rule while it is typed: the gutter and the line under the box say so.
   const notices = screen.notices.filter(({ kind, message }) => kind !== "unmatched" && !read.includes(message));
-  const guesses = session.planned.split("\n").flatMap((text, index) => {
-    const found = text.match(GUESS);
-    return found?.index ? [{ line: index + 1, why: found[1] }] : [];
-  });
+  const guesses = guessesIn(session.planned);
   if (!notices.length && !guesses.length) return null;
   return (
     <div class="editor-notices" role="group" aria-label="Warnings" tabIndex={0}>

@@ -37,9 +37,10 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
   const choose = ({ key, source }: PlanRow) => setChosen({ key, source });
   const setOpen = ({ name = "" }: PlanRow, isOpen: boolean) =>
     session.look({ unfolded: [...unfolded.filter((other) => other !== name), ...(isOpen ? [name] : [])] });
-  const fix = async ({ key, source }: PlanRow) => {
+  const fix = async ({ key, source, fix: kind }: PlanRow) => {
     const detail = await ask<Detail | null>("detail", { key, source });
-    if (detail) writeIfPlain(detail, append);
+    // Anything but what the button names is left to the details, which the same click opens.
+    if (detail?.remedies[0]?.label.includes(kind)) writeIfPlain(detail, append);
   };
   const canFix = !screen.mistakes.length && !session.outlook.preview;
 
@@ -51,7 +52,7 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
     },
     {
       title: "Keys",
-      width: 64,
+      width: 58,
       cell: (row) =>
         row.count > 1 && (
           <button
@@ -66,7 +67,7 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
           </button>
         ),
     },
-    { title: hasTarget ? "Shape / target's" : "Shape", width: 136, cell: (row) => <Shapes row={row} /> },
+    { title: hasTarget ? "Shape / target's" : "Shape", width: 124, cell: (row) => <Shapes row={row} /> },
     {
       title: "Status",
       width: "2fr",
@@ -103,7 +104,7 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
         columns={columns}
         rows={rows}
         rowHeight={ROW_HEIGHT}
-        height={7 * ROW_HEIGHT}
+        height={7.5 * ROW_HEIGHT}
         empty="No row passes the filters."
         isSelected={(row) => !row.isOpen && row.key === chosen?.key && row.source === chosen.source}
         onSelect={choose}

@@ -9,23 +9,23 @@ import type { Option, Remedies, Remedy } from "./types";
 const PART_COLORS = ["attention", "feed-forward", "convolution", "embedding"];
 
 /** Writes the likeliest remedy if it leaves nothing to ask, and says whether it was such a one. */
-export function writeIfPlain({ remedies: [first], base }: Remedies, append: (base: string, rule: string) => void) {
+export function writeIfPlain({ remedies: [first], base }: Remedies, append: ReturnType<typeof useEditor>["append"]) {
   const isPlain = first?.options.length === 1;
-  if (isPlain) append(base, first.options[0].rule);
+  if (isPlain) append(base, first.options[0].rule, first.removes);
   return isPlain;
 }
 
 export function RemedyList({ remedies, base, onDone }: Remedies & { onDone?(): void }) {
   const { append } = useEditor();
-  const write = (rule: string) => append(base, rule) && onDone?.();
+  const writer = (remedy: Remedy) => (rule: string) => append(base, rule, remedy.removes) && onDone?.();
   const [asked, setAsked] = useState(0);
   return (
     <div class="editor-remedies">
       {remedies.map((remedy, index) =>
         !remedy.question ? (
-          <Choice key={remedy.label} option={remedy.options[0]} write={write} />
+          <Choice key={remedy.label} option={remedy.options[0]} write={writer(remedy)} />
         ) : index === asked ? (
-          <Question key={remedy.options[0].rule} remedy={remedy} write={write} />
+          <Question key={remedy.options[0].rule} remedy={remedy} write={writer(remedy)} />
         ) : (
           <div key={remedy.label}>
             <Button onClick={() => setAsked(index)}>Or {remedy.label}…</Button>
@@ -85,6 +85,7 @@ function Question({ remedy, write }: { remedy: Remedy; write(rule: string): void
       <div class="row wrap">
         <span class="grow">
           <b class="editor-sentence">{remedy.label}.</b> {remedy.question}
+          {remedy.removes > 0 && ` The rule replaces line ${remedy.removes}.`}
         </span>
         {orders.length > 1 && (
           <Select label="Order of the parts" value={order} options={orders.map((o) => [o, o])} onChange={setOrder} />
@@ -97,7 +98,7 @@ function Question({ remedy, write }: { remedy: Remedy; write(rule: string): void
             <Select
               label="Heads"
               value={heads}
-              options={headCounts.map((n) => [n, `${n} heads`])}
+              options={headCounts.map((n) => [n, `${n} ${option.label.split(" ").at(-1)}s`])}
               onChange={setHeads}
             />
           )}

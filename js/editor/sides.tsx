@@ -36,10 +36,12 @@ export function Sides({ source, target, picking }: { source: Side; target: Side;
   const { screen } = useEditor();
   const { picked, question, clear } = picking;
   const isMatched = !screen.counts.unexpected && !screen.counts.missing;
+  // It never folds by itself, which would move the rules under the user's fingers.
+  const [isFolded, setFolded] = useState(isMatched);
   const waiting = picked.source === undefined ? "source" : "target";
   const first = picked.source ?? picked.target;
   return (
-    <div class="editor-sides">
+    <div class={`editor-sides ${isFolded ? "folded" : ""}`}>
       <SideCard end="source" side={source} groups={screen.unexpected} picking={picking} />
       <SideCard end="target" side={target} groups={screen.missing} picking={picking} />
       {question ? (
@@ -48,17 +50,23 @@ export function Sides({ source, target, picking }: { source: Side; target: Side;
           <Button variant="quiet" icon="close" title="Clear the pick" onClick={clear} />
         </div>
       ) : (
-        <div class="editor-picked row muted small" role="status">
+        <div class="editor-picked row muted small">
           {first === undefined ? (
-            !isMatched && "Pick a key on each side to write the rule for them and all their siblings."
+            <span>
+              {!isMatched && !isFolded && "Pick a key on each side to write the rule for them and all their siblings."}
+            </span>
           ) : (
             <>
-              <span class="clip">
+              <span class="clip" role="status">
                 Now pick the {waiting} key for <code>{first}</code>
               </span>
               <Button variant="quiet" icon="close" title="Clear the pick" onClick={clear} />
             </>
           )}
+          <span class="grow" />
+          <Button variant="quiet" onClick={() => setFolded(!isFolded)}>
+            {isFolded ? "Show" : "Hide"} unmatched keys
+          </Button>
         </div>
       )}
     </div>

@@ -103,6 +103,8 @@ export interface Remedy {
   label: string;
   question: string;
   options: Option[];
+  /** The number of a line that it takes the place of, or 0. */
+  removes: number;
 }
 
 /** `base` is the text that they were worked out for. */

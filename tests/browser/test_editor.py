@@ -191,7 +191,7 @@ source = {f"h.{i}.qkv.weight": np.stack(parts(i), axis=1).reshape(24, 8) for i i
     editor.details.get_by_label("Heads").select_option("2 heads")
     editor.button("Head by head").click()
     editor.expect_filled(9)
-    editor.expect_rules("qkv -> q", "q -> {q,k,v} | split 0 groups=2", "")
+    editor.expect_rules("qkv -> {q,k,v} | split 0 groups=2", "")
     same = "all(np.array_equal(value, target[key]) for key, value in editor.converter.state_dict().items())"
     assert notebook.value(same)
 

@@ -20,6 +20,7 @@ _ROLES = [
     re.compile(rf"(^|[^a-z])w?({words})([^a-z]|$)", re.IGNORECASE)
     for words in ("q|query", "k|key", "v|value", "gate|w1|wi_0", "up|w3|wi_1")
 ]
+_ATTENTION_ROLES = 3
 _LAST_NUMBER = re.compile(r"[0-9]+$")
 _HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "num_attention_heads", "num_heads", "n_head", "n_heads")
 _MAX_HEADS, _MAX_PARTS, _MAX_SIBLINGS, _MAX_ORDERS = 256, 4, 12, 6
@@ -125,6 +126,8 @@ def _fusion(plan: Plan, attempt: _Attempt, place: int, parts: list[_Part], axis:
 
     pairing = attempt.pairing
     side = pairing.template if splits else pairing.pattern
+    if "{" in side[place]:  # its number counts layers or experts, so it names no part
+        return None
     side = (*side[:place], listing(parts), *side[place + 1 :])
     pairing = replace(pairing, template=side) if splits else replace(pairing, pattern=side)
     plain, alternate = (
@@ -135,7 +138,8 @@ def _fusion(plan: Plan, attempt: _Attempt, place: int, parts: list[_Part], axis:
         return None
     sizes = [size for _, size in parts]
     layouts = [("One after another", f"{plain} groups=1", 0)]
-    layouts += [("Head by head", f"{plain} groups={heads}", heads) for heads in _head_counts(plan, gcd(*sizes))]
+    grouped = "Head by head" if _role(parts[0][0]) < _ATTENTION_ROLES else "Group by group"
+    layouts += [(grouped, f"{plain} groups={heads}", heads) for heads in _head_counts(plan, gcd(*sizes))]
     if len(set(sizes)) == 1:
         layouts.append(("Alternating row by row", alternate, 0))
     start = trial.rule.removesuffix(attempt.ops(plain))

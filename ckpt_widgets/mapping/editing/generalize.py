@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.strides import Shape
@@ -77,6 +78,8 @@ def general_rule(plan: Plan, pairing: Pairing, ops: str = "") -> Trial:
     pattern, template = pairing.pattern, pairing.template
     tail = (f" | where {' and '.join(pairing.conditions)}" if pairing.conditions else "") + (ops and f" | {ops}")
     exact = Trial(plan, f"^{'.'.join(pattern)}$ -> {'.'.join(template)}{tail}")
+    if exact.does_harm and pairing.bounds:
+        return general_rule(plan, replace(pairing, conditions=pairing.bounds, bounds=()), ops)
     best, kept = exact, (pattern, template, "$")
     for start, new_start in _without_shared_end(pattern, template):
         trial = try_rule(plan, f"^{'.'.join(start)} -> {'.'.join(new_start)}".rstrip() + tail)

@@ -25,6 +25,7 @@ class Pairing:
     pattern: tuple[str, ...]
     template: tuple[str, ...]
     conditions: tuple[str, ...] = ()
+    bounds: tuple[str, ...] = ()  # stricter ones, for where other keys of the same form are matched already
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,10 @@ def pair_keys(source_key: str, target_key: str, sources: Mapping[str, Shape], ta
     return Pairing(
         source.written({slot: f"{{{name}}}" for slot, name in names.items()}),
         target.written({slot: link.text(names[link.slot]) for slot, link in enumerate(reading) if link}),
-        tuple(condition for link in links for condition in _conditions(link, names[link.slot], landed, source)),
+        *(
+            tuple(each for link in links for each in _conditions(link, names[link.slot], landed, source, strict=strict))
+            for strict in (False, True)
+        ),
     )
 
 
@@ -153,13 +157,12 @@ def _landed(reading: _Reading, members: list[Numbers], source: _Family, target: 
     return landed
 
 
-def _conditions(link: _Link, name: str, landed: list[Numbers], source: _Family) -> Iterator[str]:
+def _conditions(link: _Link, name: str, landed: list[Numbers], source: _Family, *, strict: bool) -> Iterator[str]:
     """Keeps the rule off the siblings that it would send nowhere."""
     if link.over > 1:
         yield f"{name}%{link.over}={source.numbers[link.slot] % link.over}"
-    if not link.is_onto:
-        reached, values = [member[link.slot] for member in landed], source.values[link.slot]
-        if min(reached) > values[0]:
-            yield f"{name}>={min(reached)}"
-        if max(reached) < values[-1]:
-            yield f"{name}<={max(reached)}"
+    reached, values = [member[link.slot] for member in landed], source.values[link.slot]
+    if strict or (not link.is_onto and min(reached) > values[0]):
+        yield f"{name}>={min(reached)}"
+    if strict or (not link.is_onto and max(reached) < values[-1]):
+        yield f"{name}<={max(reached)}"

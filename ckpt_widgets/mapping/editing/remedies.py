@@ -1,20 +1,24 @@
 """The rules that would mend a row of the plan, or pair two unmatched keys."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby, islice
+from math import prod
 
+from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.mapping.editing.fusions import fusion_remedies
 from ckpt_widgets.mapping.editing.generalize import (
     FINE,
     LOOSE,
     UNFILLED,
+    Trial,
     general_rule,
     pairing_in,
     sibling_shapes,
     try_rule,
 )
-from ckpt_widgets.mapping.editing.lookup import neighbour, template_of
+from ckpt_widgets.mapping.editing.lookup import find_row, neighbour, template_of
 from ckpt_widgets.mapping.editing.remedy import Option, Remedy, one_click
 from ckpt_widgets.mapping.fixes import Fix, shape_fixes
 from ckpt_widgets.mapping.plan import FoldedRow, Plan
@@ -33,7 +37,8 @@ def row_remedies(plan: Plan, row: FoldedRow, key: str) -> list[Remedy]:
         return _one_op(plan, row, f"cast {row.target_dtype}", ("ok",))
     if row.status == "shape_mismatch" and row.target_shape is not None:
         fixes = shape_fixes(row.shape, row.target_shape)
-        return [*fusion_remedies(plan, key, row.shape, key, row.target_shape), *_reshapings(plan, row, fixes)]
+        fusions = _in_place_of_rename(plan, row, key) or fusion_remedies(plan, key, row.shape, key, row.target_shape)
+        return [*fusions, *_reshapings(plan, row, fixes)]
     return []
 
 
@@ -42,8 +47,36 @@ def pair_remedies(plan: Plan, source_key: str, target_key: str) -> list[Remedy]:
     pairing = pairing_in(plan, source_key, target_key)
     shape = sibling_shapes(plan, source_key, LOOSE, of_target=False)[source_key]
     target_shape = sibling_shapes(plan, target_key, UNFILLED, of_target=True)[target_key]
-    fusions = list(fusion_remedies(plan, source_key, shape, target_key, target_shape))
-    return fusions or [one_click("rename", general_rule(plan, pairing).rule)]
+    if fusions := list(fusion_remedies(plan, source_key, shape, target_key, target_shape)):
+        return fusions
+    for trial in (general_rule(plan, pairing), Trial(plan, f"^{quote(source_key)}$ -> {quote(target_key)}")):
+        if not trial.does_harm and trial.after.counts["missing"] < plan.counts["missing"]:
+            return [one_click("rename", trial.rule)]
+    hooked = " Rules run before source2target_rule, so write it for the key as it is then." * bool(
+        plan.planner.hooks.rename
+    )
+    raise CheckpointError(f"A rule at the end cannot take {source_key} to {target_key} without an error.{hooked}")
+
+
+def _in_place_of_rename(plan: Plan, row: FoldedRow, key: str) -> list[Remedy]:
+    """Where a line renamed one part to the whole, or the whole to one part, a fusion can take that line's place."""
+    line = max(row.rules, default=0)
+    is_plain = any(step.rule.line == line and not step.rule.ops for step in plan.steps)
+    if not is_plain or any(line in each.rules and each.status != row.status for each in plan.folded):
+        return []
+    if prod(row.shape or ()) == prod(row.target_shape or ()) or not (found := find_row(plan, key, "")):
+        return []
+    lines = plan.text.split("\n")
+    without = plan.planner.plan("\n".join([*lines[: line - 1], *lines[line:]]), wait=False)
+    before = find_row(without, "", plan.row(found[1]).sources[0])
+    if (
+        not before
+        or before[0].status != "unexpected"
+        or key not in sibling_shapes(without, key, UNFILLED, of_target=True)
+    ):
+        return []
+    remedies = fusion_remedies(without, without.row(before[1]).key, row.shape or (), key, row.target_shape or ())
+    return [replace(remedy, removes=line) for remedy in remedies]
 
 
 def _one_op(plan: Plan, row: FoldedRow, op: str, wanted: tuple[str, ...]) -> list[Remedy]:

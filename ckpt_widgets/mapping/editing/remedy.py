@@ -20,6 +20,7 @@ class Remedy:
     label: str
     options: tuple[Option, ...]
     question: str = ""
+    removes: int = 0  # the number of a line that it takes the place of
 
 
 def one_click(label: str, rule: str) -> Remedy:

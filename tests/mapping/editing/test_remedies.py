@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from ckpt_widgets import CheckpointError
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.mapping.editing.lookup import find_row
 from ckpt_widgets.mapping.editing.remedies import pair_remedies, row_remedies
+from ckpt_widgets.mapping.hooks import Hooks
 from ckpt_widgets.mapping.planner import Planner
 
 
@@ -32,6 +35,8 @@ def values(planner, rules):
     return dict(zip(plan.keys(plan.ids), map(read_array, plan.records(plan.ids)), strict=True))
 
 
+SEGMENTS = st.sampled_from(["a", "b", "0", "1", "2", "01", "w1", "w2", "x y", "#", "{i}", "k:0", '"', "é"])
+KEYS = st.sets(st.lists(SEGMENTS, min_size=1, max_size=3).map(".".join), min_size=1, max_size=12)
 LEAVES = ("weight", "bias")
 
 
@@ -82,6 +87,28 @@ def test_a_rule_does_not_move_keys_that_match_already():
     assert picked_rule(pair, 0, ["old.b.weight"], ["old.b.weight"])[1] == pair
 
 
+def test_the_upper_layers_move_and_the_lower_ones_stay():
+    upper, lower = {f"h.{i + 3}.w": f"decoder.{i}.w" for i in range(3)}, [f"h.{i}.w" for i in range(3)]
+    assert picked_rule(upper, 0, lower, lower) == ("h.{i} -> decoder.{i-3} | where i>=3 and i<=5", upper)
+
+
+def test_a_pick_that_a_hook_would_undo_is_refused():
+    plan = Planner(tensors("a"), tensors("b"), Hooks(rename=str.upper)).plan("")
+    with pytest.raises(CheckpointError, match="before source2target_rule"):
+        pair_remedies(plan, "A", "b")
+
+
+@given(KEYS, KEYS, st.data())
+def test_any_pick_lands_and_keeps_what_matched(source, target, data):
+    plan = Planner(tensors(source), tensors(target)).plan("")
+    assume(source - target and target - source)
+    key, wanted = (data.draw(st.sampled_from(sorted(keys))) for keys in (source - target, target - source))
+    after = plan.planner.plan(pair_remedies(plan, key, wanted)[0].options[0].rule).frame
+    landed = {row.sources[0]: row.key for row in after[after.status == "ok"].itertuples()}
+    assert landed[key] == wanted
+    assert all(landed[same] == same for same in source & target)
+
+
 def test_a_key_that_is_matched_cannot_be_picked():
     plan = Planner(tensors("ab"), tensors("ac")).plan("")
     with pytest.raises(CheckpointError, match="a is no longer unmatched"):
@@ -123,14 +150,28 @@ def test_a_fused_qkv_asks_which_order(key, rules):
     remedy = remedies_of(planner, key, rules)[0]
 
     assert "order" in remedy.question
+    assert remedy.removes == (1 if rules else 0)
     assert remedy.options[0].parts == "q, k, v"
     right = [
         (option.parts, option.groups)
         for option in remedy.options
-        for found in [values(planner, f"{rules}{option.rule}\nout -> o")]
+        for found in [values(planner, f"{option.rule}\nout -> o")]
         if all(np.array_equal(found[name], part) for name, part in parts.items())
     ]
     assert right == [("q, k, v", 2)]
+
+
+def test_a_part_renamed_to_the_whole_is_joined_with_the_rest():
+    source = {f"mlp.{name}.w": np.full((2, 3), value) for name, value in (("up", 2.0), ("gate", 1.0))}
+    planner = Planner(source, {"ffn.fused.w": np.zeros((4, 3))})
+    remedy = remedies_of(planner, "ffn.fused.w", "# port\nmlp.up -> ffn.fused\n")[0]
+    assert remedy.removes == 2
+    assert values(planner, remedy.options[0].rule)["ffn.fused.w"][:, 0].tolist() == [1, 1, 2, 2]
+
+
+def test_a_fused_tensor_under_its_first_parts_name_is_split_and_not_cut():
+    planner = Planner(tensors(["q.w"], (36, 4)), tensors(["q.w"], (32, 4)) | tensors(["k.w", "v.w"], (2, 4)))
+    assert [remedy.label.split()[0] for remedy in remedies_of(planner, "q.w")] == ["split", "slice"]
 
 
 def test_grouped_query_parts_join_in_the_usual_order():
