@@ -199,7 +199,7 @@ def _aliases(result: Conversion, plan: Plan) -> dict[str, str]:
 
 def _wider(plan: Plan, kept: np.ndarray, keys: list[str], unrounded: Tensors) -> Tensors:
     source = plan.planner.source_side
-    builder, wider = Builder(source, [unrounded[key] for key in source.stored_keys]), {}
+    builder, wider = Builder(source, [unrounded[key] for key in source.stored_keys]), Tensors()
     ids = np.array([plan.verdict.filler.get(id, id) for id in kept.tolist()], np.int64)
     for group, rows, places in plan.by_group(ids):
         try:

@@ -72,7 +72,11 @@ class Converter:
             from ckpt_widgets.mapping.merge import merge_adapter
 
             self._merge = merge_adapter(
-                as_checkpoint(source), adapter, scale=adapter_scale, rules=adapter_rules, layout=adapter_layout
+                as_checkpoint(source),
+                adapter,
+                scale=adapter_scale,
+                rules=read_rules(adapter_rules),
+                layout=adapter_layout,
             )
         self._planner = Planner(self._merge.checkpoint if self._merge else source, target, hooks)
         self._planner.source_object = source

@@ -97,7 +97,7 @@ class Plan:
         keys = np.empty(len(ids), object)
         for group, rows, places in self.by_group(ids):
             numbers = [column if isinstance(column, int) else column[rows] for column in group.numbers]
-            keys[places] = _objects(self._codes.keys(group.template, numbers, len(rows)))
+            keys[places] = _objects(self._codes.spell(group.template, numbers, len(rows)))
         if self._target and len(places := np.flatnonzero(ids >= self._results)):
             keys[places] = _objects(map(self._target.keys.__getitem__, (ids[places] - self._results).tolist()))
         return keys.tolist()

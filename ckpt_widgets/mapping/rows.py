@@ -161,7 +161,8 @@ class Describer:
             if len(positions) <= _MOST_SOURCE_TEMPLATES:
                 sources = tuple(self._source.stored_keys[position] for position in positions)
             template = example
-        return FoldedRow(template, sources, *[*rest, example, rows])
+        fields: list[Any] = [template, sources, *rest, example, rows]
+        return FoldedRow(*fields)
 
 
 def _positions(group: Group, row: int) -> list[int]:

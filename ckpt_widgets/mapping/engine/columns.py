@@ -31,7 +31,8 @@ class Numbers(dict[str, int]):
     def key(self, template: str, columns: Sequence[Column], row: int) -> str:
         return _format(template) % tuple([self.at(column, row) for column in columns]) if columns else template
 
-    def keys(self, template: str, columns: Sequence[Column], count: int) -> list[str]:
+    def spell(self, template: str, columns: Sequence[Column], count: int) -> list[str]:
+        """The key of every row."""
         if not columns:
             return [template] * count
         spell = self.spellings.__getitem__

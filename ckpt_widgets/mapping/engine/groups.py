@@ -103,7 +103,7 @@ class Group(msgspec.Struct, frozen=True, eq=False, gc=False):
         return codes.key(self.template, self.numbers[: self.template.count(SLOT)], row)
 
     def keys(self, codes: Numbers) -> list[str]:
-        return codes.keys(self.template, self.numbers[: self.template.count(SLOT)], self.count)
+        return codes.spell(self.template, self.numbers[: self.template.count(SLOT)], self.count)
 
     def label(self, codes: Numbers) -> str:
         """The template as users see it: `#` for a numbered segment, and for any other number that varies."""
@@ -119,9 +119,9 @@ class Group(msgspec.Struct, frozen=True, eq=False, gc=False):
     def sources(self, rows: Rows) -> np.ndarray:
         """[row, n]: the positions of the source keys that each of these rows is made from."""
         group = self
-        while group.origin is not None and len(group.origin.inputs) == 1:
-            group, rows = group.origin.inputs[0], group.origin.rows_of(0, rows)
-        if (origin := group.origin) is None:
+        while (origin := group.origin) is not None and len(origin.inputs) == 1:
+            group, rows = origin.inputs[0], origin.rows_of(0, rows)
+        if origin is None:
             return group.order[rows][:, None]
         by_input: dict[Group, list[int]] = {}
         for position, member in enumerate(origin.inputs):
@@ -129,7 +129,7 @@ class Group(msgspec.Struct, frozen=True, eq=False, gc=False):
         assert origin.rows is not None
         if len(by_input) == 1:  # a stack of hundreds of experts, in one step
             return origin.inputs[0].sources(origin.rows[rows].reshape(-1)).reshape(len(rows), -1)
-        columns = {}
+        columns: dict[int, np.ndarray] = {}
         for member, positions in by_input.items():
             found = member.sources(origin.rows[rows][:, positions].reshape(-1)).reshape(len(rows), len(positions), -1)
             columns.update(zip(positions, found.swapaxes(0, 1), strict=True))

@@ -147,7 +147,7 @@ def renamed(hit: Hit, rule: Rule, codes: Numbers) -> Iterator[Group]:
             return
         numbers.append(collapsed(np.array(results) if ids is None else np.array(results)[ids]))
     if SLOT * 2 in template:  # two numbers have run together into one
-        yield from rekeyed(group, codes.keys(template, numbers, group.count), rule.line, codes)
+        yield from rekeyed(group, codes.spell(template, numbers, group.count), rule.line, codes)
     else:
         yield group.named(template, tuple(numbers), rule.line)
 

@@ -236,7 +236,7 @@ def _read_off(groups: list[Group], index: KeyIndex, target: Side, given: np.ndar
     usable = [
         group
         for group in groups
-        if not _is_halted(group) and prod(group.spec.shape) and all(op.keeps_count for _, op in group.ops)
+        if not _is_halted(group) and 0 not in group.spec.shape and all(op.keeps_count for _, op in group.ops)
     ]
     ids, start = index.identify(usable), 0
     elements = np.array([prod(spec.shape) for spec in target.specs], np.float64)

@@ -71,7 +71,7 @@ class Side:
                 yield Group(template, numbers, spec, rows, role)
 
 
-def _naming_columns(template: str, numbers: Sequence[Column]) -> list[Column]:
+def _naming_columns(template: str, numbers: Sequence[Column]) -> Sequence[Column]:
     in_names = [segment != SLOT for segment in template.split(".") for _ in range(segment.count(SLOT))]
     varying = [each for each, is_name in zip(numbers, in_names, strict=True) if is_name and not isinstance(each, int)]
     return [column for column in varying if len(np.unique(column)) <= _MOST_NAME_VARIANTS][-2:]

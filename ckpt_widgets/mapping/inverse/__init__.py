@@ -27,8 +27,8 @@ def inverse_rules(plan: Plan) -> str:
         raise CheckpointError(f"The hook {names[0]} is Python code, and has no inverse. Write it as rules.")
     if len(bad := np.flatnonzero(plan.verdict.status <= COLLISION)):
         row = plan.row(bad[0])
-        lines = " and ".join(f"line {line}" for line in row.rules)
-        raise CheckpointError(f"There is no inverse while {row.key} has the status {row.status} ({lines}). {row.hint}")
+        where = " and ".join(f"line {line}" for line in row.rules)
+        raise CheckpointError(f"There is no inverse while {row.key} has the status {row.status} ({where}). {row.hint}")
     run = Run(
         [step.rule for step in plan.steps], source, planner.target_side, planner.index, Hooks(), HookRun(source, {})
     )

@@ -46,7 +46,7 @@ def _turned_round(rule: Rule) -> str | None:
     if pattern.is_regex:
         return None
     kinds = pattern.kinds | {op.name: NUMBER for op in rule.ops if isinstance(op, Unstack)}
-    lefts, undone = [], {}
+    lefts, undone = [], dict[object, str | None]()
     for spelling, parts in zip(template.spellings, template.choices, strict=True):
         names = [part.captures[0] if isinstance(part, Expression) and part.captures else part for part in parts]
         undone |= {name: _solved(part) for name, part in zip(names, parts, strict=True) if isinstance(part, Expression)}
@@ -127,7 +127,8 @@ def _moves(
     is_copy = any(isinstance(op, Copy) for op in rule.ops)
     is_cut = is_copy or any(isinstance(op, Cut) and not isinstance(op, Unstack) for op in rule.ops)
     is_joined = any(isinstance(op, Join) and not isinstance(op, Stack) for op in rule.ops)
-    news, olds = [whole], [whole]
+    news: list[tuple[str, Sequence[Slot]]] = [whole]
+    olds = news
     if rule.template:
         choices = range(len(rule.template.choices)) if is_cut else [match.choice]
         news = [fill(rule.template, match._replace(choice=choice)) for choice in choices]

@@ -62,6 +62,8 @@ def _items(side: Field, *, may_list: bool) -> Iterator[Token | list[Spelling]]:
             yield Token(GROUP, text[3:-1] if text[1] == "g" else text[1:], field)
         elif text in _MISPLACED or text.isspace():
             raise field.error(_MISPLACED.get(text, _SPACE))
+        elif not text.isprintable():
+            raise field.error(f"There is an invisible character here (U+{ord(text):04X}). Remove it, or quote it.")
         elif text == "." and side.text[position : position + 1] == ".":
             raise field.error('Two dots leave an empty segment. If the key has one, write "a..b".')
         else:

@@ -1,10 +1,13 @@
 import json
 import pickle
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import ckpt_widgets as cw
 from ckpt_widgets.mapping.converter import plan_of
@@ -132,6 +135,7 @@ def test_a_key_that_can_have_no_name_is_an_error_row(rules, key, cause):
         ("a |", 3, "An op must follow"),
         ("a", 1, "does nothing"),
         ("a => b", 2, "Write ->"),
+        ("a\u200b -> b", 2, "invisible character"),
         ("-> b", 1, "^ -> prefix"),
         ("a -> b -> c", 8, "one arrow"),
         ("a.{i -> b", 3, "never closed"),
@@ -175,6 +179,29 @@ def test_every_bad_line_is_told_and_the_old_rules_stay():
         converter.rules = "a |\na -> c\n{"
     assert [each.line for each in caught.value.errors] == [1, 3]
     assert list(converter.plan["key"]) == ["b"]
+
+
+FRAGMENTS = [
+    *"ab01.^$ ,{}\"'/\\|#*-()[]=:",
+    *(" -> ", " | ", " | ", "{i}", "{*x}", "{**p}", "{a,b}", "{i-1}", "{i}.{i}", "\n", " 0", " -1", " groups=2", " i"),
+    *(f" | {word}" for word in USAGE),
+    *(" ndim=1", " shape[i]>x", " dtype in x", " i<shape", " not ", " half"),
+]
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(["", "a", "a.{i} -> b", "{a,b} -> "]), st.lists(st.sampled_from(FRAGMENTS), max_size=7))
+def test_any_text_gives_a_plan_or_an_error_of_ours(start, fragments):
+    source = {"a.0": torch.ones(2, 4), "a.1": torch.ones(()), "b.1.a": torch.ones(0, 2), "b": torch.ones(4).long()}
+    try:
+        converter = cw.Converter(source, {"a": torch.ones(2, 2), "b": torch.ones(2)}, start + "".join(fragments))
+    except RuleError as error:
+        assert error.line >= 1 and error.column >= 1
+        return
+    assert len(converter.plan) >= 2
+    for attempt in (converter.inverse, cw.Converter(source, rules=converter.rules).state_dict):
+        with suppress(cw.CheckpointError):
+            attempt()
 
 
 @pytest.mark.parametrize("pattern", ["/^(a|aa)+$/", "".join(f"{{*{name}}}a" for name in "bcdefghijklmnop") + "x"])
