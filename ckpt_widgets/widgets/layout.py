@@ -13,6 +13,7 @@ from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, answers, 
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.reading import ignored_facets
 
+_SAVED_CHECKS = 100  # views whose check of C indexing a saved page holds
 _CHECKED_AT_ONCE = 2000  # tensors; for more, the tab's badge waits until the tab is opened
 
 
@@ -33,7 +34,9 @@ class LayoutPanel(Panel):
         return self._badge
 
     def saved_requests(self) -> Iterable[Request]:
-        return [("summary", {}), ("rows", FIRST_PAGE), ("dimensions", FIRST_PAGE)]
+        layouts = self._frames()[0]
+        checks = [("tensor", {"key": key}) for key in layouts.index[_is_odd(layouts)][:_SAVED_CHECKS]]
+        return [("summary", {}), ("rows", FIRST_PAGE), ("dimensions", FIRST_PAGE), *checks]
 
     @answers
     def summary(self) -> dict[str, Any]:

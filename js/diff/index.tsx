@@ -18,7 +18,7 @@ import {
   useShell,
 } from "@kit";
 import { useState } from "preact/hooks";
-import { CountChip, Key, Start, type Unread } from "../health/shared";
+import { CountChip, Key, Start, type Unread, useIsLive } from "../health/shared";
 import sharedStyles from "../health/shared.css";
 import ownStyles from "./diff.css";
 import { columnsFor, type Row, type Status, type TensorDiff, TensorStatus, TONES } from "./rows";
@@ -42,7 +42,7 @@ function Diff() {
   const job = useJob("diff", "diff");
   const summary = useQuery<Sides & (Compared | Unread)>("diff.summary");
   const [throughRules, setThroughRules] = useSetting<boolean>("diff", "through_rules");
-  const isLive = useShell().source.connection !== "saved";
+  const isLive = useIsLive();
   const run = () => call("diff.run");
 
   const { data } = summary;
@@ -83,6 +83,7 @@ function Diff() {
 }
 
 function Results({ compared }: { compared: Compared }) {
+  const isLive = useIsLive();
   const [isTree, setTree] = useState(true);
   const [status, setStatus] = useSetting<Status | "">("diff", "status");
   // The chosen status keeps its chip when a search leaves it no tensors, or nothing could let go of it.
@@ -112,7 +113,7 @@ function Results({ compared }: { compared: Compared }) {
             count={count}
             tone={TONES[each]}
             pressed={status === each}
-            onClick={() => setStatus(status === each ? "" : each)}
+            onClick={isLive ? () => setStatus(status === each ? "" : each) : undefined}
           />
         ))}
       </div>
@@ -123,10 +124,11 @@ function Results({ compared }: { compared: Compared }) {
 
 function Differences({ isTree, isRenamed }: { isTree: boolean; isRenamed: boolean }) {
   const { showTensor } = useShell();
+  const isLive = useIsLive();
   const [toggled, setToggled] = useState<string[]>([]);
   const rows = useRows<Row>(isTree ? "diff.tree" : "diff.largest", isTree ? { toggled } : {});
   const toggle = ({ path }: Row) =>
-    setToggled(toggled.includes(path) ? toggled.filter((each) => each !== path) : [...toggled, path]);
+    isLive && setToggled(toggled.includes(path) ? toggled.filter((each) => each !== path) : [...toggled, path]);
   const select = (row: Row) => {
     if ("counts" in row) toggle(row);
     else if (!isRenamed && row.status !== "added") showTensor?.(row.path);

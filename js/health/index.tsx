@@ -22,7 +22,7 @@ import {
   useWidth,
 } from "@kit";
 import { useState } from "preact/hooks";
-import { CountChip, Key, Start, type Unread } from "./shared";
+import { CountChip, Key, Start, type Unread, useIsLive } from "./shared";
 import styles from "./shared.css";
 
 type Severity = "error" | "warning" | "note";
@@ -52,7 +52,7 @@ function Health() {
   const summary = useQuery<Scanned | Unread>("health.summary");
   const picked = useFilter<string>("finding");
   const [chosen, setChosen] = useState<"findings" | "statistics">();
-  const isLive = useShell().source.connection !== "saved";
+  const isLive = useIsLive();
   const scan = () => call("health.scan");
 
   const { data } = summary;
@@ -92,7 +92,7 @@ function Health() {
             count={count}
             tone={toneOf(severity)}
             pressed={picked === finding}
-            onClick={() => pick(finding)}
+            onClick={isLive ? () => pick(finding) : undefined}
           />
         ))}
         <span class="grow" />
@@ -173,11 +173,13 @@ function StatisticsTable() {
   const { showTensor } = useShell();
   const [sort, setSort] = useState<Sort>({ by: "", descending: false });
   const [ref, width] = useWidth();
+  const isLive = useIsLive();
+  const columns = statisticsColumns(width >= ALL_COLUMNS_WIDTH);
   return (
     <div ref={ref}>
       <Table<Statistics>
         label="Statistics"
-        columns={statisticsColumns(width >= ALL_COLUMNS_WIDTH)}
+        columns={isLive ? columns : columns.map((column) => column && { ...column, sort: undefined })}
         rows={useRows<Statistics>("health.statistics", { ...sort })}
         height={336}
         sort={sort}

@@ -1,7 +1,10 @@
 // What the Health, Layout and Diff tabs have in common.
-import { Button, Empty, formatBytes, formatInteger, type Job, JobProgress, type Tone } from "@kit";
+import { Button, Empty, formatBytes, formatInteger, type Job, JobProgress, type Tone, useShell } from "@kit";
 import type { ComponentChildren } from "preact";
 import { useEffect } from "preact/hooks";
+
+/** False on a saved page, which answers only the requests that were recorded for it. */
+export const useIsLive = () => useShell().source.connection !== "saved";
 
 /** A tab's summary before its values are read. */
 export interface Unread {
@@ -49,13 +52,20 @@ interface ChipProps {
   count: number;
   tone: Tone;
   pressed: boolean;
-  onClick(): void;
+  /** Without it, the chip is only a count. */
+  onClick?(): void;
 }
 
 /** A count that filters the rows when it is pressed. */
 export function CountChip({ label, count, tone, pressed, onClick }: ChipProps) {
   return (
-    <button type="button" class={`checks-chip tone-${tone}`} aria-pressed={pressed} onClick={onClick}>
+    <button
+      type="button"
+      class={`checks-chip tone-${tone}`}
+      aria-pressed={pressed}
+      disabled={!onClick}
+      onClick={onClick}
+    >
       {label} <b>{formatInteger(count)}</b>
     </button>
   );

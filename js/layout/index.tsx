@@ -17,7 +17,7 @@ import {
   useRows,
 } from "@kit";
 import { useState } from "preact/hooks";
-import { CountChip, Key } from "../health/shared";
+import { CountChip, Key, useIsLive } from "../health/shared";
 import styles from "../health/shared.css";
 
 interface Summary {
@@ -137,39 +137,42 @@ const STRIDE_COLUMNS: Column<Layout>[] = [
 
 function Strides() {
   const rows = useRows<Layout>("layout.rows");
-  const [chosen, setChosen] = useState<string>();
-  const key = chosen ?? rows.at(0)?.key;
+  const isLive = useIsLive();
+  const [chosen, choose] = useState<Layout>();
+  const row = chosen ?? rows.at(0);
+  const key = row?.key;
   const checked = useQuery<Checked>("layout.tensor", key === undefined ? null : { key });
-  const choose = (row: Layout) => setChosen(row.key);
+  // A saved page holds the check of C indexing only for the first few views.
+  const tensor = checked.data ?? row;
   return (
     <>
-      <Table
+      <Table<Layout>
         label="Strides"
         columns={STRIDE_COLUMNS}
         rows={rows}
         height={240}
-        isSelected={(row) => row.key === key}
+        isSelected={(each) => each.key === key}
         onSelect={choose}
         onCursor={choose}
       />
-      {checked.error && <Notice tone="error">{checked.error}</Notice>}
-      {checked.data && (
+      {isLive && checked.error && <Notice tone="error">{checked.error}</Notice>}
+      {tensor && (
         <div class="checks-detail">
-          <Verdict tensor={checked.data} isNamed />
+          <Verdict tensor={tensor} isNamed />
         </div>
       )}
     </>
   );
 }
 
-function Verdict({ tensor, isNamed }: { tensor: Checked; isNamed?: boolean }) {
+function Verdict({ tensor, isNamed }: { tensor: Layout & Partial<Checked>; isNamed?: boolean }) {
   const indexing = <span class={tensor.c_safe ? "" : "text-error"}>{tensor.c_check}</span>;
   const storage = tensor.note ? <span class="text-warning">{tensor.note}</span> : formatBytes(tensor.storage_nbytes);
   const facts: Parameters<typeof Facts>[0]["facts"] = [
     ["Verdict", tensor.verdict],
-    ["C indexing", indexing],
     ["Storage", storage],
   ];
+  if (tensor.c_check) facts.splice(1, 0, ["C indexing", indexing]);
   return <Facts facts={isNamed ? [["Tensor", <Mono text={tensor.key} />], ...facts] : facts} />;
 }
 

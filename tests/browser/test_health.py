@@ -1,11 +1,15 @@
 """The Health, Layout and Diff tabs."""
 
 import re
+from contextlib import closing
 
 import pytest
 import torch
 from playwright.sync_api import expect
 from safetensors.torch import save_file
+
+import ckpt_widgets as cw
+from tests.browser.hosts import WidgetPage
 
 MARKUP = "<img src=x>"
 
@@ -146,3 +150,26 @@ def test_diff_through_rules(notebook, weights, saved):
     panel.get_by_label("Through the rules").uncheck()
     panel.get_by_role("button", name="Compare again").click()
     expect(panel).to_contain_text("No key is on both sides")
+
+
+def test_a_saved_page_asks_nothing_that_it_cannot_answer(browser, weights, tmp_path):
+    broken = weights | {"view": torch.randn(3, 4).T, "bad": torch.tensor([torch.nan])}
+    with closing(cw.CheckpointExplorer(broken, compare=weights)) as explorer:
+        path = explorer.save_html(tmp_path / "report.html", scan=True)
+    with closing(WidgetPage(browser)) as saved:
+        saved.page.goto(path.as_uri())
+        widget = saved.widgets
+        for tab, shown, clicked in (
+            ("Layout", "First differs at [0, 1]", "bad"),
+            ("Diff", "2 removed", "encoder.layers"),
+        ):
+            open_tab(widget, tab)
+            panel = widget.get_by_role("tabpanel", name=tab)
+            expect(panel).to_contain_text(shown)
+            rows(panel).filter(has_text=clicked).click()
+            expect(rows(panel).filter(has_text=clicked)).to_be_visible()
+        open_tab(widget, "Health")
+        expect(widget.get_by_role("button", name="NaN 1")).to_be_disabled()
+        widget.get_by_role("button", name="Statistics").click()
+        expect(rows(widget.get_by_role("tabpanel", name="Health"))).to_have_count(10)
+        expect(widget.locator(".notice", has_text="saved page")).to_have_count(0)
