@@ -72,7 +72,7 @@ def _sort_entries(top: Mapping[Any, Any], walker: TreeWalker, depth: int) -> tup
         name for name in candidates if name != main and any(key.endswith(tuple(_LAYER_KEYS)) for key in nested[name])
     ]:
         walker.problems.append(
-            f"The weights are those under {main!r}. There are more under {listed(map(repr, peers))}; open them with group=."
+            f"The checkpoint opens on {main!r}, and has more under {listed(map(repr, peers))}. Open those with group=."
         )
     groups = {main: nested[main], **nested}
     inner = None if is_module(entries[main]) else unwrap(entries[main])
