@@ -16,7 +16,7 @@ from ckpt_widgets.analysis.lora.config import CONFIG_FILE
 from ckpt_widgets.analysis.lora.layout import repeated
 from ckpt_widgets.analysis.lora.modules import ERROR
 from ckpt_widgets.analysis.lora.placing import Patch, Placement
-from ckpt_widgets.analysis.lora.plain import weight_path
+from ckpt_widgets.analysis.lora.plain import helper_keys, weight_path
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.core.blobs import ArrayBlob
 from ckpt_widgets.core.dtypes import is_floating
@@ -90,7 +90,7 @@ class Merge:
 
     def _build(self, *, is_wide: bool) -> Checkpoint:
         base = self._fit.base
-        helpers = {helper for weight in base.checkpoint.quantized.values() for helper in weight.helpers.values()}
+        helpers = helper_keys(base.checkpoint)
         records = {key: record for key, record in base.records.items() if key not in helpers}
         for change in self._changes:
             is_widened = is_wide and is_floating(change.dtype)
@@ -216,7 +216,7 @@ def _patches(placement: Placement, fit: Fit) -> list[Patch]:
 
 def _usual_float(base: Checkpoint) -> str:
     """The dtype of the weights that were left unquantized."""
-    helpers = {helper for weight in base.quantized.values() for helper in weight.helpers.values()}
+    helpers = helper_keys(base)
     sizes: Counter[str] = Counter({"float32": 0})
     for key, record in base.records.items():
         if record.dtype in _USUAL_FLOATS and key not in helpers and key not in base.quantized:

@@ -35,7 +35,7 @@ interface GridProps {
   picture: Picture;
   isTall: boolean;
   picked: Cell[];
-  onPick(cell: Cell, withShift: boolean): void;
+  onPick?(cell: Cell, withShift: boolean): void;
 }
 
 export function Grid({ picture, isTall, picked, onPick }: GridProps) {
@@ -94,7 +94,7 @@ export function Grid({ picture, isTall, picked, onPick }: GridProps) {
           scale={scale}
           height={height}
           paint={paint}
-          onSelect={(row, column) => onPick([rows[row].id, column], hasShift.current)}
+          onSelect={onPick && ((row, column) => onPick([rows[row].id, column], hasShift.current))}
           tooltip={(row, column) => {
             const index = row * columns.length + column;
             return (

@@ -12,11 +12,11 @@ import {
   useCall,
   useJob,
   useQuery,
-  useSetting,
 } from "@kit";
 import { useEffect, useState } from "preact/hooks";
 import { Compare, ExpertDetail } from "./detail";
 import { cellName, Grid, isCrowded } from "./grid";
+import { useIsLive, useViewSetting } from "./live";
 import styles from "./lora.css";
 import { Merging } from "./merging";
 import { Notes } from "./notes";
@@ -59,8 +59,9 @@ function usePictures(view: Params, matrix: string): Query<Pictures | null> {
 }
 
 function Findings({ overview }: { overview: Scanned }) {
-  const [metric, setMetric] = useSetting<string>("lora", "metric");
-  const [matrix, setMatrix] = useSetting<string>("lora", "matrix");
+  const [metric, setMetric] = useViewSetting("metric");
+  const [matrix, setMatrix] = useViewSetting("matrix");
+  const isLive = useIsLive();
   const [chosen, setAcross] = useState("");
   const [flaggedOnly, setFlaggedOnly] = useState(false);
   const [isTall, setTall] = useState(false);
@@ -90,9 +91,11 @@ function Findings({ overview }: { overview: Scanned }) {
             Tall rows
           </Button>
         )}
-        <Button pressed={flaggedOnly} onClick={() => setFlaggedOnly(!flaggedOnly)}>
-          Flagged rows only
-        </Button>
+        {isLive && (
+          <Button pressed={flaggedOnly} onClick={() => setFlaggedOnly(!flaggedOnly)}>
+            Flagged rows only
+          </Button>
+        )}
       </div>
       {picture ? (
         <Picker key={picture.across} picture={picture} isTall={isTall} overview={overview} />
@@ -106,6 +109,7 @@ function Findings({ overview }: { overview: Scanned }) {
 
 /** The heatmap, and under it the one or two cells that were picked. */
 function Picker({ picture, isTall, overview }: { picture: Picture; isTall: boolean; overview: Scanned }) {
+  const isLive = useIsLive();
   const [cells, setCells] = useState<Cell[]>([]);
   const [wantsSecond, setWantsSecond] = useState(false);
   const { across, rows, columns } = picture;
@@ -121,33 +125,37 @@ function Picker({ picture, isTall, overview }: { picture: Picture; isTall: boole
   return (
     <>
       {rows.length ? (
-        <Grid picture={picture} isTall={isTall} picked={picked} onPick={pick} />
+        <Grid picture={picture} isTall={isTall} picked={picked} onPick={isLive ? pick : undefined} />
       ) : (
         <Empty>No row matches. Clear the search, or show all rows.</Empty>
       )}
       <Reading overview={overview} />
-      <div class="lora-part stack">
-        {picked.length ? (
-          <div class="row">
-            <b class="mono clip grow">{names.join("  ·  ")}</b>
-            <Button pressed={wantsSecond} onClick={() => setWantsSecond(!wantsSecond)}>
-              {wantsSecond ? `Click another ${unit}` : "Compare with…"}
-            </Button>
-            <Button variant="quiet" icon="close" title="Close" onClick={() => setCells([])} />
-          </div>
-        ) : (
-          <span class="muted">Click a cell for that {unit}’s matrices; Shift-click a second for their raw values.</span>
-        )}
-        {picked.length === 1 && <ExpertDetail across={across} cell={picked[0]} />}
-        {picked.length === 2 && (
-          <Compare
-            across={across}
-            cells={picked}
-            names={picked.map(([, at], side) => (isOneRow ? `#${columns[at]}` : ["First", "Second"][side]))}
-            isPlain={overview.is_plain}
-          />
-        )}
-      </div>
+      {isLive && (
+        <div class="lora-part stack">
+          {picked.length ? (
+            <div class="row">
+              <b class="mono clip grow">{names.join("  ·  ")}</b>
+              <Button pressed={wantsSecond} onClick={() => setWantsSecond(!wantsSecond)}>
+                {wantsSecond ? `Click another ${unit}` : "Compare with…"}
+              </Button>
+              <Button variant="quiet" icon="close" title="Close" onClick={() => setCells([])} />
+            </div>
+          ) : (
+            <span class="muted">
+              Click a cell for that {unit}’s matrices; Shift-click a second for their raw values.
+            </span>
+          )}
+          {picked.length === 1 && <ExpertDetail across={across} cell={picked[0]} />}
+          {picked.length === 2 && (
+            <Compare
+              across={across}
+              cells={picked}
+              names={picked.map(([, at], side) => (isOneRow ? `#${columns[at]}` : ["First", "Second"][side]))}
+              isPlain={overview.is_plain}
+            />
+          )}
+        </div>
+      )}
     </>
   );
 }

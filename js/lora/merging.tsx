@@ -1,5 +1,6 @@
-import { Button, JobProgress, Notice, Section, Select, useCall, useJob, useSetting, useShell } from "@kit";
+import { Button, JobProgress, Notice, Section, Select, useCall, useJob, useSetting } from "@kit";
 import { useState } from "preact/hooks";
+import { useIsLive } from "./live";
 import { Notes } from "./notes";
 import type { Fit, Scanned } from "./types";
 
@@ -12,7 +13,7 @@ const DTYPES = [
 export function Merging({ fit, outcome }: { fit: Fit; outcome: Scanned["export"] }) {
   const call = useCall();
   const job = useJob("lora", "merge");
-  const isLive = useShell().source.connection !== "saved";
+  const isLive = useIsLive();
   const [rules, setRules] = useSetting<string>("lora", "adapter_rules");
   const [path, setPath] = useState("merged");
   const [dtype, setDtype] = useState<string | null>(null);

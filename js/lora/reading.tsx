@@ -1,4 +1,5 @@
 import { Select, useSetting } from "@kit";
+import { useIsLive } from "./live";
 import type { Scanned } from "./types";
 
 const SWITCHES: Record<string, { label: string; options: Record<string, string> }> = {
@@ -13,6 +14,7 @@ const SWITCHES: Record<string, { label: string; options: Record<string, string> 
 /** The layout that was assumed, and the switches that change it. */
 export function Reading({ overview }: { overview: Scanned }) {
   const { text, choices } = overview.layout;
+  if (!useIsLive()) return text ? <span class="muted small">{text}.</span> : null;
   if (!Object.keys(choices).length && !overview.asks_scale) return null;
   return (
     <div class="lora-reading small">

@@ -1,4 +1,5 @@
 import re
+from contextlib import closing
 
 import torch
 from playwright.sync_api import expect
@@ -6,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import ckpt_widgets as cw
 from tests.analysis.lora.adapters import PREFIX, fused_with_nan_in_column_1, noise, pair, save_adapter
+from tests.browser.hosts import WidgetPage
 
 INK = """(canvas, [x, y]) => {
   const { data } = canvas.getContext("2d").getImageData(x * canvas.width - 4, y * canvas.height - 4, 8, 8);
@@ -85,6 +87,16 @@ def test_a_long_scan_fills_in_by_itself(notebook, tmp_path):
     widget = show(notebook, tmp_path / "moe.safetensors")
     expect(widget.get_by_text("expert 7 is dead")).to_be_visible()
     expect(widget.locator(".lora-labels > span:not(.muted)")).to_have_text(["layers.30.w1"])
+
+
+def test_a_saved_page_keeps_every_metric(browser, tmp_path):
+    path = cw.CheckpointExplorer(cw.samples.moe_lora(tmp_path)).save_html(tmp_path / "page.html")
+    with closing(WidgetPage(browser)) as saved:
+        saved.page.goto(path.as_uri())
+        saved.page.get_by_label("Metric").select_option(label="Zero count")
+        saved.page.get_by_role("group", name="Matrix").get_by_role("button", name="A", exact=True).click()
+        expect(saved.page.locator(".lora-title")).to_have_text("Zero count, A")
+        expect(saved.page.get_by_label("Orientation")).to_have_count(0)
 
 
 def test_mending_scaling_and_merging(notebook, tmp_path):

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ckpt_widgets.analysis.lora.names import projection_of, split_expert
-from ckpt_widgets.analysis.lora.plain import true_shape, weight_path
+from ckpt_widgets.analysis.lora.plain import helper_keys, true_shape, weight_path
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
@@ -49,7 +49,7 @@ class Base:
         self.implied = {key: to for key, to in self.ties.items() if key not in checkpoint.records}
         self.records: Tensors = checkpoint.records | {key: checkpoint.records[to] for key, to in self.implied.items()}
         self.shapes = {key: true_shape(checkpoint, self.implied.get(key, key)) for key in self.records}
-        helpers = {helper for weight in checkpoint.quantized.values() for helper in weight.helpers.values()}
+        helpers = helper_keys(checkpoint)
         matrices = [key for key, shape in self.shapes.items() if len(shape) >= 2 and key not in helpers]
         self._keys = {weight_path(key): key for key in matrices}
         self._usual_keys = {usual_spelling(path): key for path, key in self._keys.items()}

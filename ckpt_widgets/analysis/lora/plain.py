@@ -24,9 +24,13 @@ def true_shape(checkpoint: Checkpoint, key: str) -> Shape:
     return packed.shape if packed and packed.shape else checkpoint.records[key].shape
 
 
+def helper_keys(checkpoint: Checkpoint) -> set[str]:
+    return {helper for weight in checkpoint.quantized.values() for helper in weight.helpers.values()}
+
+
 def plain_experts(checkpoint: Checkpoint) -> Iterator[Module]:
     """Each expert weight, without views: a packed one gets them only when it is read."""
-    helpers = {helper for weight in checkpoint.quantized.values() for helper in weight.helpers.values()}
+    helpers = helper_keys(checkpoint)
     stated = stated_expert_count(checkpoint)
     for key, record in checkpoint.records.items():
         if len(record.shape) < (2 if "expert" in key else 3) or key in helpers:

@@ -1,0 +1,12 @@
+import { useSetting, useShell } from "@kit";
+import { useState } from "preact/hooks";
+
+/** Whether there is a kernel to ask. A saved page holds the pictures, but no values. */
+export const useIsLive = () => useShell().source.connection !== "saved";
+
+/** A setting that only picks among the pictures at hand, so it works on a saved page too. */
+export function useViewSetting(name: string): [string, (value: string) => void] {
+  const setting = useSetting<string>("lora", name);
+  const local = useState(setting[0]);
+  return useIsLive() ? setting : local;
+}
