@@ -63,20 +63,23 @@ class Outline:
 
 def open_largest(tree: Tree, max_lines: int, min_share: float = 0.0) -> None:
     """Open modules, the largest first, while the list stays within `max_lines`. Equal ones open together."""
-    closed, lines = [(tree.root, child) for child in range(len(tree.root))], len(tree.root)
-    least = min_share * tree.params.sum()
-    while closed and lines < max_lines:
-        largest = max(branches.params[child] for branches, child in closed)
-        if largest < least:
+    closed: dict[int, list[tuple[Branches, int]]] = {}  # by their parameters
+    shown, lines, least = [tree.root], len(tree.root), min_share * tree.params.sum()
+    while lines < max_lines:
+        for branches in shown:
+            for child, params in enumerate(branches.params.tolist()):
+                closed.setdefault(params, []).append((branches, child))
+        if (largest := max(closed, default=-1)) < least:
             return
-        due = [(branches, child) for branches, child in closed if branches.params[child] == largest]
-        closed = [(branches, child) for branches, child in closed if branches.params[child] != largest]
-        opening = [(branches, child, below) for branches, child in due if (below := branches[child].branches)]
-        if lines + sum(len(below) for _, _, below in opening) <= max_lines:
-            for branches, child, below in opening:
+        due = closed.pop(largest)
+        shown = [below for branches, child in due if (below := branches[child].branches)]
+        if lines + sum(map(len, shown)) > max_lines:
+            shown = []
+            continue
+        lines += sum(map(len, shown))
+        for branches, child in due:
+            if branches[child].branches:
                 branches.open.add(child)
-                closed += [(below, each) for each in range(len(below))]
-                lines += len(below)
 
 
 def open_to(tree: Tree, row: int) -> Address:

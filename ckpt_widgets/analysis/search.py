@@ -1,6 +1,7 @@
 """Finding keys by text, glob or regular expression."""
 
 import fnmatch
+import re
 import time
 from collections.abc import Collection
 
@@ -10,6 +11,7 @@ import regex
 from ckpt_widgets.core.errors import CheckpointError
 
 _TIME_LIMIT_SECONDS = 2.0
+_KEYS_BETWEEN_CHECKS = 8
 _MAX_REPEAT = 1000
 _REGEX_SIGNS = regex.compile(r"[\\^$|(+{]")
 _REPEATS = regex.compile(r"(?<!\\)\{(\d+)")
@@ -50,7 +52,9 @@ def _match_words(keys: np.ndarray, words: list[str]) -> np.ndarray:
 def _match_glob(keys: np.ndarray, glob: str) -> np.ndarray:
     body = fnmatch.translate(glob)[:-2]  # without its end anchor
     start = "^" if glob.startswith("*") else "" if glob.startswith(".") else r"(?<![^./])"
-    return _match_pattern(keys, start + body + ("" if glob.endswith(".") else r"(?![^./])"), glob)
+    # fnmatch writes patterns that cannot run away, so they need no time limit.
+    search = re.compile(start + body + ("" if glob.endswith(".") else r"(?![^./])"), re.IGNORECASE).search
+    return np.array([bool(search(key)) for key in keys], bool)
 
 
 def _match_pattern(keys: np.ndarray, pattern: str, query: str) -> np.ndarray:
@@ -61,9 +65,14 @@ def _match_pattern(keys: np.ndarray, pattern: str, query: str) -> np.ndarray:
         search = regex.compile(pattern, regex.IGNORECASE).search
     except (regex.error, RecursionError) as error:
         raise CheckpointError(f"{query!r} is not a valid pattern: {error}. Mend it, or search as text.") from error
-    allowed = _TIME_LIMIT_SECONDS * max(1, len(keys) / 100_000)
-    deadline = time.monotonic() + allowed
+    # Processor time, so that a busy machine does not stop a harmless search.
+    allowed = _TIME_LIMIT_SECONDS * max(1, len(keys) / 25_000)
+    deadline, found = time.thread_time() + allowed, np.zeros(len(keys), bool)
     try:
-        return np.array([bool(search(key, timeout=max(deadline - time.monotonic(), 0))) for key in keys], bool)
+        for row, key in enumerate(keys):
+            found[row] = bool(search(key, timeout=_TIME_LIMIT_SECONDS))
+            if row % _KEYS_BETWEEN_CHECKS == 0 and time.thread_time() > deadline:
+                raise TimeoutError
     except TimeoutError as error:
-        raise CheckpointError(f"The search {query!r} was stopped after {allowed:.0f} s. Simplify it.") from error
+        raise CheckpointError(f"The search {query!r} took too long, and was stopped. Simplify it.") from error
+    return found

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import traitlets
 
@@ -47,7 +48,7 @@ class FootprintPanel(Panel):
             self.scope.clear("module")
         else:
             names = module_names(self.scope.checkpoint.frame, self._shown_depth)
-            self.scope.select("module", module, pd.Series(names, dtype=object) == module, module)
+            self.scope.select("module", module, np.array([name == module for name in names], bool), module)
 
     def first_screen(self) -> Iterable[Request]:
         return [("rows", FIRST_PAGE), ("estimate", {})]

@@ -25,7 +25,7 @@ class InspectorPanel(Panel):
     def facts(self, key: str) -> dict[str, Any]:
         record, frame = self._record(key), self.scope.checkpoint.frame
         weight = self.scope.checkpoint.quantized.get(key)
-        return frame.loc[key].to_dict() | {
+        return dict(zip(frame.columns, frame.loc[key], strict=True)) | {
             "key": key,
             "offset": record.offset,
             "has_values": record.blob is not None and record.numel > 0,

@@ -57,8 +57,8 @@ class OverviewPanel(Panel):
         tables = [table_html(["Problems"], [[problem] for problem in checkpoint.problems[:_STATIC_ROWS]])]
         for by, title in (("kind", "Layer kind"), ("dtype", "Dtype")):
             rows = (
-                (row.Index, f"{row.tensors:,}", f"{row.params:,}", f"{row.share:.1%}", format_bytes(row.nbytes))
-                for row in self.breakdown(by).itertuples()
+                (value, f"{tensors:,}", f"{params:,}", f"{share:.1%}", format_bytes(nbytes))
+                for value, tensors, params, nbytes, share in self.breakdown(by).itertuples(name=None)
             )
             tables.append(table_html([title, "Tensors", "Parameters", "Share", "Size"], rows))
         tables.append(table_html(["Metadata", "Value"], self._metadata.head(_STATIC_ROWS).to_numpy()))

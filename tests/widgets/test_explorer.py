@@ -158,3 +158,16 @@ def test_save_html_replaces_nothing_unasked(tmp_path):
     assert page.read_text() == "mine"
     assert explorer.save_html(page, overwrite=True).read_text().startswith("<!doctype html>")
     assert list(tmp_path.iterdir()) == [page]
+
+
+def test_every_tensor_of_the_corpus_can_be_inspected(shared):
+    inspected = 0
+    for case in sorted(path for path in (shared / "corpus").glob("*-*") if not path.name.startswith("bad-")):
+        tree = cw.ParameterTree(case)
+        for key, record in tree.checkpoint.records.items():
+            assert "error" not in ask(tree, "tree.reveal", key=key), (case, key)
+            assert ask(tree, "tree.rows", start=0, stop=80)["value"]["key"] == key
+            for method in ("facts", "histogram", "slice")[: 3 if record.numel and record.blob else 1]:
+                assert "error" not in ask(tree, f"inspector.{method}", key=key), (case, key)
+            inspected += 1
+    assert inspected > 100

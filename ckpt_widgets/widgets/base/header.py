@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import pandas as pd
 import traitlets
 
 from ckpt_widgets.analysis.search import match_keys
@@ -32,7 +33,7 @@ class HeaderPanel(Panel):
             self.scope.clear(column)
             return
         label = (" × ".join(map(str, value)) or "scalar") if isinstance(value, tuple) else value
-        chosen = self.scope.checkpoint.frame[column].isin({value})
+        chosen = self.scope.checkpoint.frame[column].isin({value}).to_numpy()
         self.scope.select(column, f"{column}: {label}", chosen, value)
 
     @answers
@@ -62,5 +63,5 @@ class HeaderPanel(Panel):
         }
 
 
-def _backends(frame: Any) -> list[str]:
+def _backends(frame: pd.DataFrame) -> list[str]:
     return list(frame["backend"].unique())

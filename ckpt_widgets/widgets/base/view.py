@@ -103,6 +103,7 @@ class View(anywidget.AnyWidget):
     def _receive(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
         name, _, method = request["name"].partition(".")
         buffers: list[bytes] = []
+        reply: dict[str, Any]
         try:
             with self._scope.batch():
                 if name not in self._panels:

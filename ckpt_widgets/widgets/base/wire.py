@@ -60,4 +60,4 @@ def describe_error(error: BaseException) -> str:
 def _encode_column(column: pd.Series, buffers: list[bytes]) -> Any:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
         return encode(column.to_numpy(), buffers)
-    return encode(column.to_numpy(object, na_value=None), buffers)
+    return encode(np.where(column.isna(), np.array(None), column.to_numpy(object)), buffers)
