@@ -115,7 +115,7 @@ def loads_in_torch(source: Path, out: Path) -> Result:
 def growth(what: str, small: Path, large: Path, shard_size: str) -> Result:
     out = small.with_name("out")
     works = (lambda source=source: export(source, out, max_shard_size=shard_size) for source in (small, large))
-    short, long = best_times(*works, repeats=3)
+    short, long = best_times(*works, repeats=7)
     measured = f"{long / short:.1f}× ({seconds(long)}, {seconds(short)})"
     return Result(f"sharded export, ten times the {what}", "≤ 12× the time", measured, long <= 12 * short)
 
