@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ckpt_widgets import plots, samples
     from ckpt_widgets.analysis.diff import diff
+    from ckpt_widgets.analysis.dimensions import check_dimensions
+    from ckpt_widgets.analysis.findings import findings
+    from ckpt_widgets.analysis.layout import layout_frame
     from ckpt_widgets.analysis.lora import lora_experts
     from ckpt_widgets.bridges.mix_module import MixModule
+    from ckpt_widgets.bridges.presets import paddle_to_torch, torch_to_paddle
     from ckpt_widgets.bridges.weight_trans import WeightTrans
     from ckpt_widgets.checkpoint import Checkpoint
-    from ckpt_widgets.core.errors import CheckpointError
+    from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
     from ckpt_widgets.mapping.converter import Converter
     from ckpt_widgets.mapping.hooks import DROP
     from ckpt_widgets.mapping.verify.recording import record_outputs
@@ -29,6 +33,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "CheckpointExplorer",
+    "CheckpointWarning",
     "Converter",
     "Footprint",
     "KeyMappingEditor",
@@ -38,20 +43,26 @@ __all__ = [
     "ParameterTree",
     "ShapeHistogram",
     "WeightTrans",
+    "check_dimensions",
     "diff",
+    "findings",
+    "layout_frame",
     "lora_experts",
+    "paddle_to_torch",
     "plots",
     "record_outputs",
     "samples",
+    "torch_to_paddle",
 ]
 
 # Imported on first use, so that opening a file pays for neither widgets nor torch.
 _HOMES = {
-    "DROP": "mapping.hooks",
     "Checkpoint": "checkpoint",
     "CheckpointError": "core.errors",
     "CheckpointExplorer": "widgets.explorer",
+    "CheckpointWarning": "core.errors",
     "Converter": "mapping.converter",
+    "DROP": "mapping.hooks",
     "Footprint": "widgets.footprint",
     "KeyMappingEditor": "widgets.editor",
     "LoraExpertHeatmap": "widgets.lora",
@@ -60,9 +71,14 @@ _HOMES = {
     "ParameterTree": "widgets.tree",
     "ShapeHistogram": "widgets.shapes",
     "WeightTrans": "bridges.weight_trans",
+    "check_dimensions": "analysis.dimensions",
     "diff": "analysis.diff",
+    "findings": "analysis.findings",
+    "layout_frame": "analysis.layout",
     "lora_experts": "analysis.lora",
+    "paddle_to_torch": "bridges.presets",
     "record_outputs": "mapping.verify.recording",
+    "torch_to_paddle": "bridges.presets",
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ckpt_widgets as cw
-from ckpt_widgets.bridges import paddle_to_torch, torch_to_paddle
+from ckpt_widgets import paddle_to_torch, torch_to_paddle
 
 paddle = pytest.importorskip("paddle")
 
