@@ -1,11 +1,17 @@
 import { type Params, useCall, useShell } from "@kit";
 import { createContext } from "preact";
-import { useContext } from "preact/hooks";
+import { useContext, useMemo } from "preact/hooks";
 import { appended, type Session } from "./session";
 
 export const SessionContext = createContext<{ session: Session } | null>(null);
 
 const OUTDATED = "The rules changed while that was being worked out, so nothing was written. Try it again.";
+
+/** Draws rows again only when they would look different: a keystroke redraws the panel before its reply is in. */
+export function useRowsOnScreen<T>(draw: () => T, ...inputs: unknown[]): T {
+  const { session } = useEditor();
+  return useMemo(draw, [session.screen, session.box.line, session.outlook.preview, ...inputs]);
+}
 
 /** The session, and the ways in which a click acts on it. */
 export function useEditor() {

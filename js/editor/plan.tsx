@@ -1,7 +1,7 @@
 /** The plan: how much of the target is filled, filters, and the rows folded by template. */
 import { Badge, Button, type Column, counted, formatInteger, formatShape, Icon, type Rows, Table } from "@kit";
 import { useCallback, useState } from "preact/hooks";
-import { useEditor } from "./context";
+import { useEditor, useRowsOnScreen } from "./context";
 import { RowDetail } from "./detail";
 import { Key } from "./key";
 import { writeIfPlain } from "./remedies";
@@ -95,10 +95,8 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
     if (isFolding) setOpen(row, key === "ArrowRight");
     return isFolding;
   };
-  return (
-    <div class="editor-plan">
-      {hasTarget && <Coverage />}
-      <Filters />
+  const table = useRowsOnScreen(
+    () => (
       <Table
         label="Plan"
         columns={columns}
@@ -110,6 +108,15 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
         onSelect={choose}
         onKey={onKey}
       />
+    ),
+    chosen,
+    unfolded,
+  );
+  return (
+    <div class="editor-plan">
+      {hasTarget && <Coverage />}
+      <Filters />
+      {table}
       {chosen && <RowDetail chosen={chosen} picking={picking} onClose={() => setChosen(undefined)} />}
     </div>
   );

@@ -20,9 +20,12 @@ export function Rescue({ subject }: { subject: string }) {
   const name = `ckpt-widgets:rules:${subject}`;
   const [earlier, setEarlier] = useState(() => (session.screen.version ? "" : stored(name)));
   useLayoutEffect(() => {
-    if (earlier === session.box.text) setEarlier("");
     session.onEdit = (text) => stored(name, text);
   }, [name]);
+  // After a page reload, the kernel soon sends these very rules.
+  useLayoutEffect(() => {
+    if (earlier === session.planned) setEarlier("");
+  }, [session.planned]);
 
   const offer = (text: string, message: string, dismiss: () => void) => (
     <Notice onClose={dismiss}>

@@ -1,7 +1,7 @@
 /** The two checkpoints: what they are made of, and which of their keys have no partner yet. */
 import { Button, counted, formatInteger, formatPercent, formatShape, Icon } from "@kit";
 import { useLayoutEffect, useState } from "preact/hooks";
-import { useEditor } from "./context";
+import { useEditor, useRowsOnScreen } from "./context";
 import { Key } from "./key";
 import { RemedyList, writeIfPlain } from "./remedies";
 import type { PrefixGroup, Remedies, Side } from "./types";
@@ -124,6 +124,26 @@ function SideCard({ end: role, side, groups, picking }: CardProps) {
 function Group({ role, group, picking }: { role: Role; group: PrefixGroup; picking: Picking }) {
   const { session } = useEditor();
   const [isOpen, setOpen] = useState(true);
+  const entries = useRowsOnScreen(
+    () =>
+      isOpen &&
+      group.entries.map(({ label, key, count, shape, rules }, index) => (
+        <button
+          type="button"
+          key={index}
+          class={`editor-entry ${session.touches(rules) ? "touched" : ""}`}
+          aria-pressed={picking.picked[role] === key}
+          title={`${key}  ${formatShape(shape)}`}
+          onClick={() => picking.pick(role, key)}
+        >
+          <Key text={label} />
+          {count > 1 && <span class="muted small">×{formatInteger(count)}</span>}
+          <span class="editor-entry-shape mono muted">{formatShape(shape)}</span>
+        </button>
+      )),
+    isOpen,
+    picking.picked,
+  );
   return (
     <div>
       <button type="button" class="editor-group" aria-expanded={isOpen} onClick={() => setOpen(!isOpen)}>
@@ -131,21 +151,7 @@ function Group({ role, group, picking }: { role: Role; group: PrefixGroup; picki
         <code class="clip">{group.prefix}</code>
         <span class="muted small">{counted(group.count, "key")}</span>
       </button>
-      {isOpen &&
-        group.entries.map(({ label, key, count, shape, rules }) => (
-          <button
-            type="button"
-            key={label}
-            class={`editor-entry ${session.touches(rules) ? "touched" : ""}`}
-            aria-pressed={picking.picked[role] === key}
-            title={`${key}  ${formatShape(shape)}`}
-            onClick={() => picking.pick(role, key)}
-          >
-            <Key text={label} />
-            {count > 1 && <span class="muted small">×{formatInteger(count)}</span>}
-            <span class="editor-entry-shape mono muted">{formatShape(shape)}</span>
-          </button>
-        ))}
+      {entries}
       {isOpen && group.hidden > 0 && (
         <div class="editor-entry muted small">and {formatInteger(group.hidden)} more: filter the plan to find them</div>
       )}

@@ -348,6 +348,7 @@ def test_typed_rules_outlast_a_page_reload_and_a_kernel_restart(fresh_notebook):
     editor.expect_filled(7)
     fresh_notebook.reload()
     editor.expect_rules(*COMPLETE.split("\n"))
+    expect(editor.button("Restore 3 lines")).to_have_count(0)
 
     fresh_notebook.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     fresh_notebook.wait_for_kernel()
