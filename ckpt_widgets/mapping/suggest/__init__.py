@@ -11,7 +11,7 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.mapping.converter import Converter, plan_of, planner_of
 from ckpt_widgets.mapping.suggest.drafts import rule_text
-from ckpt_widgets.mapping.suggest.engine import Engine, Outcome
+from ckpt_widgets.mapping.suggest.engine import Outcome, solve
 from ckpt_widgets.mapping.suggest.links import EXECUTION, STRUCTURE, VALUES, Grounds
 from ckpt_widgets.mapping.suggest.rereading import Rereading
 from ckpt_widgets.mapping.suggest.suggestion import Alternative, Suggestion
@@ -65,7 +65,7 @@ def alternatives_for_keys(converter: Converter, keys: Iterable[str]) -> list[Alt
 
 def _outcome(converter: Converter, example_inputs: Any) -> Outcome:
     with gc_paused():
-        return Engine(planner_of(converter), converter.rules, example_inputs).run()
+        return solve(planner_of(converter), converter.rules, example_inputs)
 
 
 def _summary(line: Line) -> Grounds:

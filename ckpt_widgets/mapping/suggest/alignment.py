@@ -5,16 +5,17 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ckpt_widgets.mapping.suggest.fitting import fits
-from ckpt_widgets.mapping.suggest.scoring import NEIGHBOUR_WEIGHT, Anchor, Match, Scores, Side, anchors_of
-from ckpt_widgets.mapping.suggest.series import Readings, Series, fusions, reversals, stacks
+from ckpt_widgets.mapping.suggest.scoring import NEIGHBOUR_WEIGHT, UNLIKE_NAMES, Anchor, Match, Scores, Side, anchors_of
+from ckpt_widgets.mapping.suggest.series import CUT, NESTED, Readings, Series, fusions, in_file_order, reversals, stacks
 from ckpt_widgets.mapping.suggest.units import Families, Unit
 
 _SURE_NAME = 0.8
 _SURE_LEAD = 0.08
 _BATCH = 0.2  # matches this close to the best are taken before the neighbours are asked again
-_LEAST_SCORE = 0.15
+_LEAST_SCORE = 0.1
 _LEAST_SCORE_AT_FIRST = 0.45
 _MOST_ROUNDS = 4
+_MOST_SHREDS = 4
 _MOST_CELLS = 16_000_000
 
 
@@ -28,11 +29,24 @@ class Alignment:
 
     def run(self) -> None:
         self._take_sure()
+        sure, taken = len(self.matches), set(self._taken)
+        in_order = in_file_order(self.left(0), self.left(1)) if all(side.is_ordered for side in self.sides) else []
         for done in range(_MOST_ROUNDS):
             before = len(self.matches)
             self._take_rest(_LEAST_SCORE if done else _LEAST_SCORE_AT_FIRST, is_first=not done)
             if done and len(self.matches) == before:
                 break
+        # Where the trees fit only in shreds, the order of the files is the better guide.
+        shreds = sum(
+            source.reading in (CUT, NESTED) or target.reading in (CUT, NESTED) for source, target in self.matches
+        )
+        if in_order and (
+            shreds > _MOST_SHREDS or len(self._taken - taken) < 2 * sum(match[0].count for match in in_order)
+        ):
+            self.matches, self._taken = self.matches[:sure], taken
+            for match in in_order:
+                self.take(*match)
+            self._take_rest(_LEAST_SCORE, is_first=False)
 
     def take_typed(self, typed: Collection[str]) -> int:
         """Keeps the layers that typed rules have put in place, and says how many matches that gave."""
@@ -73,7 +87,7 @@ class Alignment:
             rows, columns = self.plain(0), self.plain(1)
         if not (scores := self._scores(rows + reversals(rows), columns)):
             return
-        total = scores.base + NEIGHBOUR_WEIGHT * scores.neighbours(self.known)
+        total = scores.base + NEIGHBOUR_WEIGHT * scores.neighbours(self.known).agreement()
         firsts = [np.array([id(series.first) for series in side]) for side in (scores.rows, scores.columns)]
         for row, column in _best_first(total, (scores.name >= _SURE_NAME) & (total >= _SURE_NAME)):
             source, target = scores.rows[row], scores.columns[column]
@@ -114,12 +128,22 @@ class Alignment:
             self._take_in_batches(scores, least)
 
     def _take_in_batches(self, scores: Scores, least: float) -> None:
+        # A spare repeat of a layer is not for any layer that happens to have its shape.
+        is_cut = [np.array([series.reading == CUT for series in side]) for side in (scores.rows, scores.columns)]
+        is_possible = np.isfinite(scores.base) & (
+            (scores.own_name > UNLIKE_NAMES)
+            | (is_cut[0][:, None] == is_cut[1])
+            | (scores.base > least)
+            | (scores.name > UNLIKE_NAMES)
+        )
         while True:
             is_free = [[self._taken.isdisjoint(s.members) for s in side] for side in (scores.rows, scores.columns)]
-            is_open = np.outer(*is_free) & np.isfinite(scores.base)
+            is_open = np.outer(*is_free) & is_possible
             if not is_open.any():
                 return
-            total = scores.base + NEIGHBOUR_WEIGHT * scores.neighbours(self.known + anchors_of(self.matches))
+            total = (
+                scores.base + NEIGHBOUR_WEIGHT * scores.neighbours(self.known + anchors_of(self.matches)).agreement()
+            )
             best = total[is_open].max()
             if best < least:
                 return

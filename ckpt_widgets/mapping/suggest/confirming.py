@@ -1,5 +1,6 @@
 """Where the two sides share their values, puts structure's guesses to the test, and finds what neither found alone."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from ckpt_widgets.mapping.suggest import recipes
@@ -27,7 +28,7 @@ def confirmed(matcher: ValueMatcher, guesses: list[Link]) -> list[Link]:
             matcher.keep(found)
         else:
             refuted.append(link)
-    _link_repeated(matcher)
+    _link_repeated(matcher, {key for link in refuted for key in flat(link.targets)})
     _link_resized(matcher)
     _link_copies(matcher)
     for link in refuted:
@@ -78,13 +79,13 @@ def _left(matcher: ValueMatcher, side: int) -> list[str]:
     return [key for key, record in matcher.sides[side].items() if key not in matcher.used[side] and has_numbers(record)]
 
 
-def _link_repeated(matcher: ValueMatcher) -> None:
+def _link_repeated(matcher: ValueMatcher, refuted: set[str]) -> None:
     """Among tensors of equal values, any pairing is right."""
     for dtype in dict.fromkeys(matcher.sides[1][key].dtype for key in _left(matcher, 1)):
         ours = matcher.by_print(0, dtype)
         for mark, targets in matcher.by_print(1, dtype).items():
             for source, target in zip(ours.get(mark, []), targets, strict=False):
-                if not matcher.is_constant(target):
+                if target in refuted or not matcher.is_constant(target):
                     matcher.keep(matcher.link(source, target))
 
 
@@ -110,7 +111,10 @@ def _link_copies(matcher: ValueMatcher) -> None:
             if not filled or len(filled) == len(keys) or matcher.is_constant(filled[0]):
                 continue
             original = matcher.sides[1][filled[0]]
-            for count, key in enumerate(key for key in keys if key not in filled):
+            alike: dict[recipes.Ops, list[tuple[str]]] = defaultdict(list)
+            for key in (key for key in keys if key not in filled):
                 if (ops := matcher.finder.relation(original, matcher.sides[1][key])) is not None:
-                    matcher.links.append(single(filled[0], key, ("copy", *ops), PROVEN, COPY + count))
+                    alike[ops].append((key,))
                     matcher.used[1].add(key)
+            for count, (ops, copies) in enumerate(alike.items()):
+                matcher.links.append(Link(((filled[0],),), tuple(copies), ("copy", *ops), PROVEN, COPY + count))

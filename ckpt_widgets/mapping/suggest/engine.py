@@ -21,6 +21,7 @@ from ckpt_widgets.mapping.suggest.execution import calls_of
 from ckpt_widgets.mapping.suggest.fingerprints import Records, has_numbers, may_share_values
 from ckpt_widgets.mapping.suggest.links import COPY, MAIN, PREPARE, STRUCTURE, Grounds, Link, flat, single
 from ckpt_widgets.mapping.suggest.merging import merged
+from ckpt_widgets.mapping.suggest.miniature import carries_over, miniature
 from ckpt_widgets.mapping.suggest.scoring import Call, Side
 from ckpt_widgets.mapping.suggest.structure import Problem, structural_links
 from ckpt_widgets.mapping.suggest.values import ValueMatcher
@@ -57,7 +58,19 @@ def config_of(planner: Planner) -> dict[str, Any]:
     return config
 
 
-class Engine:
+def solve(planner: Planner, typed: str, example_inputs: Any) -> Outcome:
+    if (
+        (small := miniature(planner))
+        and small.target
+        and not may_share_values(small.source.records, small.target.records)
+    ):
+        outcome = _Engine(small, typed, example_inputs).run()
+        if carries_over(outcome.plan, plan := planner.plan(outcome.plan.text)):
+            return replace(outcome, plan=plan)
+    return _Engine(planner, typed, example_inputs).run()
+
+
+class _Engine:
     def __init__(self, planner: Planner, typed: str, example_inputs: Any) -> None:
         if planner.target is None:
             raise CheckpointError(
@@ -167,7 +180,7 @@ class Engine:
     def _without_needless_copies(self, links: list[Link]) -> Iterator[Link]:
         ties = self._ties() if any(link.stage >= COPY for link in links) else []
         for link in links:
-            if link.stage < COPY or not any({link.sources[0][0], link.targets[0][0]} <= set(keys) for keys in ties):
+            if link.stage < COPY or not any({*flat(link.sources + link.targets)} <= set(keys) for keys in ties):
                 yield link
 
     def _for_leftovers(self, links: list[Link]) -> list[Link]:
@@ -212,7 +225,9 @@ class Engine:
                 made_of = tuple([stored for part in link.sources for key in part for stored in origins[key]])
                 for part in link.targets:
                     expected.update(dict.fromkeys(part, made_of))
-        return expected | {x.targets[0][0]: expected.get(x.sources[0][0], ()) for x in links if x.stage >= COPY}
+        return expected | {
+            key: expected.get(x.sources[0][0], ()) for x in links if x.stage >= COPY for key in flat(x.targets)
+        }
 
 
 def _is_in_model_order(checkpoint: Checkpoint) -> bool:

@@ -41,6 +41,16 @@ def fits(sources: tuple[Shape, ...], source_depth: int, targets: tuple[Shape, ..
     return tuple(sorted(found, key=lambda fit: fit.cost))
 
 
+def with_groups(ops: tuple[str, ...], groups: int, *, interleaved: bool = False) -> tuple[str, ...]:
+    def grouped(op: str) -> str:
+        word, _, axis = op.partition(" ")
+        if word not in ("split", "concat") or groups == 1:
+            return op
+        return f"{'de' * (word == 'split')}interleave {axis}" if interleaved else f"{op} groups={groups}"
+
+    return tuple(map(grouped, ops))
+
+
 def spaced(op: str, numbers: Shape) -> str:
     return " ".join([op, *map(str, numbers)])
 

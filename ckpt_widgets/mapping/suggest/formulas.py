@@ -72,7 +72,7 @@ def condition(name: str, values: Sequence[int], *, is_sample: bool) -> Iterator[
     if low:
         yield f"{name}>={low}", range(low, far)
     yield f"{name}<={high}", range(high + 1)
-    if step > 1:
+    if step > 1 and len(set(values)) > 2:
         yield f"{name}%{step}={low % step}", range(low % step, far, step)
     if low:
         yield f"{name}>={low} and {name}<={high}", range(low, high + 1)
@@ -114,7 +114,9 @@ def _guesses(sources: np.ndarray, wanted: np.ndarray) -> Iterator[Formula]:
         for period in range(2, min(int(column.max()), _LONGEST_PERIOD) + 1):
             if wanted.max() < period:
                 offset = (first - start[at]) % period
-                yield Formula(((1, at),), offset - period * (0 < period - offset <= column.min()), modulus=period)
+                yield Formula(
+                    ((1, at),), offset - period * (offset > 0 and period - offset <= column.min()), modulus=period
+                )
             if abs(np.ptp(column) // period - np.ptp(wanted)) <= 1:
                 offsets = range(first * period - start[at], (first + 1) * period - start[at])
                 yield from (Formula(((1, at),), offset, period) for offset in sorted(offsets, key=abs))

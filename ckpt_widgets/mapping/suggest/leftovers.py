@@ -1,9 +1,11 @@
 """What to do about keys that have no partner, and about dtypes."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from ckpt_widgets.core.dtypes import ITEMSIZE, is_floating
+from ckpt_widgets.core.keys import fold
 from ckpt_widgets.mapping.suggest.fingerprints import Records
 from ckpt_widgets.mapping.suggest.links import CAST, COPY, MAIN, STRUCTURE, VALUES, Grounds, Link, single
 from ckpt_widgets.mapping.ties import embedding_of, heads
@@ -43,7 +45,22 @@ def for_leftovers(links: list[Link], source: Records, target: Records, tied: Col
             reason = "The source has no head, and its embedding has the head's shape."
             grounds = Grounds(STRUCTURE, reason, 0.6, "assumes that the head is tied to the embedding")
             found.append(single(embedding, lacking[0], ("copy",), grounds, COPY))
-    return found
+    return found + list(_shared_by_blocks(target, filled, tied) if len(filled) < len(target) else ())
+
+
+def _shared_by_blocks(target: Records, filled: set[str], tied: Collection[str]) -> Iterator[Link]:
+    """The target has in every block what the source has once."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for key in target:
+        alike[fold(key)].append(key)
+    whole = {(template.partition("#")[0], len(keys)) for template, keys in alike.items() if filled.issuperset(keys)}
+    for template, keys in alike.items():
+        originals = [key for key in keys if key in filled]
+        is_uniform = len({target[key].shape for key in keys}) == 1 and keys[-1] not in tied
+        if len(originals) == 1 < len(keys) and is_uniform and (template.partition("#")[0], len(keys)) in whole:
+            grounds = Grounds(STRUCTURE, "The source has it once.", 0.5, "assumes that all blocks share this layer")
+            copies = tuple((key,) for key in keys if key not in filled)
+            yield Link(((originals[0],),), copies, ("copy",), grounds, COPY)
 
 
 def casts(links: list[Link], source: Records, target: Records) -> Iterator[Link]:

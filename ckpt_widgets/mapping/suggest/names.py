@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 from ckpt_widgets.mapping.suggest.links import Keys
 from ckpt_widgets.mapping.writing import quote
@@ -43,6 +43,11 @@ class Names:
         return [name.replace(segment, option) for option in self._options[segment]]
 
 
+def shared_length(sequences: Sequence[Sequence[str]]) -> int:
+    """For how many items they all begin alike."""
+    return sum(1 for _ in takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False)))
+
+
 def shown(segment: str) -> str:
     return segment[1:].translate(_SHOWN)
 
@@ -59,8 +64,8 @@ def braced(texts: Sequence[str], *, spell: bool = True) -> str:
         return write(texts[0])
     words = [[word for word in _BOUNDARY.split(text) if word] for text in texts]
     room = min(map(len, words)) - 1
-    start = min(len(commonprefix(words)), room)
-    end = min(len(commonprefix([each[::-1] for each in words])), room - start)
+    start = min(shared_length(words), room)
+    end = min(shared_length([each[::-1] for each in words]), room - start)
     if any('"' in text for text in texts) and not spell:
         start = end = 0
     items = ",".join(write("".join(each[start : len(each) - end])) for each in words)

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from ckpt_widgets.mapping.suggest.fitting import fits
+from ckpt_widgets.mapping.suggest.names import shared_length
 from ckpt_widgets.mapping.suggest.review import Reviewed
 from ckpt_widgets.mapping.suggest.scoring import Side
 from ckpt_widgets.mapping.suggest.series import Series
@@ -49,7 +49,7 @@ class Orientation:
         segments = source.first.path.split(".")
         near = [vote for vote in votes if vote.block == source.block]
         if not near:
-            shared = [len(commonprefix([segments, vote.segments])) for vote in votes]
+            shared = [shared_length([segments, vote.segments]) for vote in votes]
             near = [vote for vote, length in zip(votes, shared, strict=True) if length == max(shared)]
         flips = 2 * sum(vote.flips for vote in near) > len(near)
         is_in_block = near[0].block == source.block and bool(source.free)

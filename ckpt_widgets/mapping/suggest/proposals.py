@@ -1,5 +1,6 @@
 """The rules worth trying for a group of like keys, from the most general to the most particular."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations_with_replacement, product
@@ -32,9 +33,14 @@ class Proposals:
         self._goal = _segments(filled(PLAIN_NUMBER.sub(HOLE, self._task.goal or ""), results))
 
     def renames(self, *, gated: bool, in_one_step: bool) -> Iterator[Ladder]:
+        for length in () if in_one_step or gated else range(1, _LONGEST_PREFIX + 1):
+            for ours, theirs in ((self._source[:length], ()), ((), self._goal[:length])):
+                is_whole = not any(map(_is_number, (self._source if ours else self._goal)[length : length + 1]))
+                if is_whole and not re.search(f"[{SEVERAL}-\ue2ff]", "".join(ours + theirs)):
+                    yield iter([Draft(ours, theirs, True)])
         for span in self._spans(in_one_step):
             room = len(self._source) - span[1]
-            for after in sorted({0, min(1, room), min(2, room), room, room + 1}):
+            for after in sorted({0, room, room + 1} | (set() if gated else {min(1, room), min(2, room)})):
                 yield self._ladder(span, after, gated)
 
     def in_place(self, *, gated: bool) -> Iterator[Ladder]:
@@ -63,9 +69,11 @@ class Proposals:
         spans = [(a[0], b[1], a[2], b[3]) for a, b in combinations_with_replacement(hunks, 2)]
         if in_one_step and hunks:
             spans = [(hunks[0][0], hunks[-1][1], hunks[0][2], hunks[-1][3])]
-        elif hunks and hunks[0][0] == 0:
-            lengths = (range(min(length, _LONGEST_PREFIX) + 1) for length in (hunks[0][1], hunks[0][3]))
-            spans += [(0, ours, 0, theirs) for ours, theirs in product(*lengths) if ours or theirs]
+        elif hunks:
+            # Up to the end of a block's path and from there on, so that one rule can move the whole block.
+            for ours, theirs in product(_block_ends(self._source), _block_ends(self._goal)):
+                if hunks[0][0] < ours <= hunks[-1][1] and hunks[0][2] < theirs <= hunks[-1][3]:
+                    spans += [(hunks[0][0], ours, hunks[0][2], theirs), (ours, hunks[-1][1], theirs, hunks[-1][3])]
         for span in dict.fromkeys(spans):
             inside = self._source[span[0] : span[1]] + self._goal[span[2] : span[3]]
             if (SEVERAL in "".join(inside)) == self._task.is_parted:
@@ -75,18 +83,18 @@ class Proposals:
         start, stop, first, last = span
         source, tail = self._source, self._source[stop : stop + after]
         core = source[start:stop] if keep else self._goal[first:last]
-        for begin in range(start, -1, -1):
+        for begin in [0] if gated else range(start, -1, -1):
             pattern, template = source[begin:stop] + tail, source[begin:start] + core + tail
             at_end = stop + after > len(source)
             begins_with_word = bool(pattern) and any(char.isalpha() for char in pattern[0])
-            if (begin and not begins_with_word) or (at_end and not pattern):
+            if (begin and not begins_with_word) or (at_end and not pattern) or (self._task.is_parted and not template):
                 continue
-            draft = Draft(pattern, template, begin == 0, at_end, self._formulas)
+            draft = Draft(pattern, template, begin == 0, at_end, self._formulas if _computes(template) else ())
             if self._needs(template) <= set(draft.captures):
                 yield from self._gated(draft) if gated else [draft]
-                if not gated and pattern and template and not self._task.is_parted and not keep:
-                    if not MARK.search("".join(pattern + template)):
-                        yield replace(draft, swaps=True)
+                is_plain = pattern and template and not MARK.search("".join(pattern + template))
+                if is_plain and not (gated or keep or self._task.is_parted):
+                    yield replace(draft, swaps=True)
 
     def _gated(self, draft: Draft) -> Ladder:
         options = []
@@ -107,6 +115,18 @@ def _mark(formula: formulas.Formula, at: int) -> object:
     if not formula.terms:
         return formula.offset
     return chr(CAPTURE + formula.terms[0][1] if formula.is_copy else RESULT + at)
+
+
+def _block_ends(segments: Segments) -> list[int]:
+    return [at + 1 for at, segment in enumerate(segments[:-1]) if segment.isdigit() or MARK.search(segment)]
+
+
+def _is_number(segment: str) -> bool:
+    return segment.isdigit() or bool(MARK.fullmatch(segment))
+
+
+def _computes(template: Segments) -> bool:
+    return any(ord(mark) >= RESULT for mark in MARK.findall("".join(template)))
 
 
 def _segments(name: str) -> Segments:

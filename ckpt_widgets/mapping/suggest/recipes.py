@@ -15,7 +15,7 @@ from ckpt_widgets.mapping.ops import parse_op
 from ckpt_widgets.mapping.ops.base import Cut, Join, Op, OpError, Spec, TensorOp
 from ckpt_widgets.mapping.ops.parts import Split, Stack, Unstack
 from ckpt_widgets.mapping.suggest.fingerprints import MODULUS, are_equal, as_dtype, scrambled
-from ckpt_widgets.mapping.suggest.fitting import fits, reshape_op, spaced
+from ckpt_widgets.mapping.suggest.fitting import fits, reshape_op, spaced, with_groups
 
 Ops = tuple[str, ...]
 Cells = list[list[TensorRecord]]  # the parts of a fusion, and for each the members of a stack
@@ -114,16 +114,6 @@ def arrangements(
         for groups in (count for count in range(1, common + 1) if common % count == 0):
             if order := _order_in(rows.reshape(groups, -1).sum(axis=0), [size // groups for size in sizes], prints):
                 yield order, with_groups(fit.ops, groups, interleaved=groups == max(sizes))
-
-
-def with_groups(ops: Ops, groups: int, *, interleaved: bool) -> Ops:
-    def grouped(op: str) -> str:
-        word, _, axis = op.partition(" ")
-        if word not in ("split", "concat") or groups == 1:
-            return op
-        return f"{'de' * (word == 'split')}interleave {axis}" if interleaved else f"{op} groups={groups}"
-
-    return tuple(map(grouped, ops))
 
 
 def arithmetic(ours: TensorRecord, theirs: TensorRecord) -> Iterator[Ops]:

@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
 from math import gcd
-from os.path import commonprefix
 
 from ckpt_widgets.core.keys import fold, is_number
 from ckpt_widgets.mapping.plan import FoldedRow, Plan
-from ckpt_widgets.mapping.suggest.conventions import head_counts
+from ckpt_widgets.mapping.suggest.conventions import head_counts, usual_head_counts
 from ckpt_widgets.mapping.suggest.engine import config_of
-from ckpt_widgets.mapping.suggest.names import braced
+from ckpt_widgets.mapping.suggest.names import braced, shared_length
 from ckpt_widgets.mapping.suggest.suggestion import Alternative
 from ckpt_widgets.mapping.suggest.vocabulary import meaning_of
 from ckpt_widgets.mapping.syntax import RuleError
@@ -20,7 +19,6 @@ _COMMENT = re.compile(r"\s+#.*")
 _CUT = re.compile(r"\|\s*(split|concat|interleave|deinterleave)\s+(-?\d+)((?:\s+\d+)*)(?:\s+groups=\d+)?")
 _LIST = re.compile(r"\{((?:[^{}]|\{\w+\})*,(?:[^{}]|\{\w+\})*)\}")
 _TRANSPOSE = re.compile(r"\s*\|\s*transpose(?=\s*(\||$))")
-_USUAL_HEAD_SIZES = (64, 128, 80, 96, 32, 256, 16, 8)
 _MOST_HEAD_COUNTS = 6
 _MOST_ORDERS = 6
 _MOST_LAYERS = 6
@@ -100,7 +98,7 @@ class Rereading:
 
     def _head_counts(self, rows: int) -> list[int]:
         stated = [count for count in self._heads if count > 1 and rows % count == 0]
-        usual = [rows // size for size in _USUAL_HEAD_SIZES if rows % size == 0]
+        usual = usual_head_counts(rows)
         others = [count for count in range(2, min(rows // 2, 128) + 1) if rows % count == 0]
         return [count for count in dict.fromkeys(stated + usual + others) if count > 1][:_MOST_HEAD_COUNTS]
 
@@ -140,7 +138,7 @@ class Rereading:
         near = [
             other for other in _by_layer(alike) if other.example.startswith(block) and _layer(other.example) != layer
         ]
-        return sorted(near, key=lambda other: -len(commonprefix([layer, other.example])))[:_MOST_LAYERS]
+        return sorted(near, key=lambda other: -shared_length([layer, other.example]))[:_MOST_LAYERS]
 
     def _rotations(self, row: FoldedRow, state: Plan) -> Iterator[Alternative]:
         """Queries and keys must turn alike, so one reading covers both."""
@@ -196,7 +194,7 @@ def _swap(first: str, second: str) -> str:
     if list(filter(is_number, ours)) == list(filter(is_number, theirs)):
         patterns = [pattern_for(fold(layer)) for layer in (first, second)]
     else:
-        shared = len(commonprefix([ours, theirs]))
+        shared = shared_length([ours, theirs])
         start = fold(".".join(ours[:shared])).split(".")[:shared]
         patterns = [pattern_for(".".join(start + segments[shared:])) for segments in (ours, theirs)]
     return f"^{braced(patterns, spell=False)} -> {braced(patterns[::-1], spell=False)}"

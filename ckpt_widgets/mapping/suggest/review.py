@@ -10,15 +10,25 @@ from scipy.optimize import linear_sum_assignment
 from ckpt_widgets.core.keys import natural_order
 from ckpt_widgets.mapping.suggest.alignment import Alignment
 from ckpt_widgets.mapping.suggest.links import EXECUTION, STRUCTURE, Grounds
-from ckpt_widgets.mapping.suggest.scoring import NEIGHBOUR_WEIGHT, Anchor, Match, Scores, Side, anchors_of
-from ckpt_widgets.mapping.suggest.series import CUT, Series
+from ckpt_widgets.mapping.suggest.scoring import (
+    NEIGHBOUR_WEIGHT,
+    UNLIKE_NAMES,
+    Anchor,
+    Match,
+    Scores,
+    Side,
+    anchors_of,
+    cosine,
+)
+from ckpt_widgets.mapping.suggest.series import CUT, IN_ORDER, NESTED, Series, is_staged
+from ckpt_widgets.mapping.suggest.vocabulary import ROLES
 
 # How much it counts that two siblings stand in the same order on both sides, by what tells their order.
-_BY_CALLS, _BY_NUMBERS, _BY_NORM_NAMES, _BY_NAMES, _BY_FILE = 1.0, 0.5, 0.45, 0.15, 0.1
-_CLEAR_LEAD = 0.7
+_BY_CALLS, _BY_NUMBERS, _BY_NORM_NAMES, _BY_NAMES, _BY_FILE = 1.0, 0.7, 0.65, 0.12, 0.1
+_CLEAR_LEAD = 0.6
 _CLEAR_NAMES = 0.3
-_CLEAR_NEIGHBOURS = 0.3
-_UNLIKE_NAMES = 0.3
+_CLEAR_NEIGHBOURS = 0.4
+_ODD_LAYOUT = 0.4
 _MOST_MATCHES = 3000
 _NO_FIT = -100.0
 
@@ -59,9 +69,18 @@ class _Review:
             for side in (0, 1)
         )
         self._scores = Scores(*self._sides, rows, columns)
-        self._near = self._scores.neighbours(anchors + anchors_of(matches), without_own=True)
-        self._total = np.maximum(self._scores.base + NEIGHBOUR_WEIGHT * self._near, _NO_FIT)
+        self._neighbours = self._scores.neighbours(anchors + anchors_of(matches), without_own=True)
+        self._near = self._neighbours.agreement()
+        self._base = np.maximum(self._scores.base - self._oddness(), _NO_FIT)
+        self._total = self._base + NEIGHBOUR_WEIGHT * self._near
         self._orders = [_orders(self._sides[side], [match[side] for match in matches]) for side in (0, 1)]
+
+    def _oddness(self) -> np.ndarray:
+        """A cost for transposing in a model where little else is, or for not doing so where nearly all is."""
+        votes = self._scores.flips.diagonal()[: len(self.matches)]
+        votes = votes[votes != 0]
+        habit = np.sign(votes.sum()) if len(votes) >= 4 and abs(votes.mean()) > 0.3 else 0
+        return _ODD_LAYOUT * (self._scores.flips * habit < 0)
 
     def improved(self) -> list[Match]:
         """The best assignment by scores, then every exchange that the order of siblings makes worthwhile."""
@@ -81,10 +100,12 @@ class _Review:
     def grounds(self, at: int) -> Grounds:
         source, target = self.matches[at]
         likeness = float(self._scores.own_name[at, at])
-        check, used_calls = self._doubt(at)
+        check, used_calls = self._doubts[at]
+        if check and self._spelling(at) in self._settled_spellings:
+            check, used_calls = self._doubt(at, knows_name=True)
         reasons = ["the shapes fit" if source.count == 1 else f"the shapes fit in all {source.count:,} repeats"]
         reasons += [f"{source.name} resembles {target.name}"] * (
-            likeness >= _UNLIKE_NAMES and source.name != target.name
+            likeness >= UNLIKE_NAMES and source.name != target.name
         )
         reasons += ["the neighbours match"] * bool(self._near[at, at] > 0.7)
         reasons += ["the layers are called in the same order"] * used_calls
@@ -92,7 +113,19 @@ class _Review:
         confidence = 0.75 + 0.12 * max(likeness, used_calls) + 0.1 * float(self._near[at, at]) - 0.35 * bool(check)
         return Grounds(EXECUTION if used_calls else STRUCTURE, f"T{reason[1:]}.", round(confidence, 2), check)
 
-    def _doubt(self, at: int) -> tuple[str, bool]:
+    @cached_property
+    def _doubts(self) -> list[tuple[str, bool]]:
+        return [self._doubt(at) for at in range(len(self.matches))]
+
+    @cached_property
+    def _settled_spellings(self) -> set[tuple[str, str]]:
+        """Renames that shapes settle somewhere, which speaks for them in blocks where all shapes are alike."""
+        return {self._spelling(at) for at, (check, _) in enumerate(self._doubts) if not check}
+
+    def _spelling(self, at: int) -> tuple[str, str]:
+        return self.matches[at][0].name, self.matches[at][1].name
+
+    def _doubt(self, at: int, *, knows_name: bool = False) -> tuple[str, bool]:
         """Why the match is a guess, if it is, and whether it took the order of calls to settle it."""
         total, count = self._total, len(self.matches)
         source, target = self.matches[at]
@@ -101,6 +134,8 @@ class _Review:
         agreements = self._orders[0][at] * self._orders[1][at]
         for other in np.argsort(leads)[: int((leads < 2.0).sum())].tolist():
             if other == at or (_are_namesakes(self.matches[at]) and _are_namesakes(self.matches[other])):
+                continue
+            if knows_name and all(map(str.__ne__, self._spelling(at), self._spelling(other))):
                 continue
             names = self._name_contrast(at, other)
             if agreements[other] >= _BY_CALLS**2 and names > -_CLEAR_NAMES:
@@ -112,33 +147,47 @@ class _Review:
         for rivals_left, scores in ((self._scores.rows, total[count:, at]), (self._scores.columns, total[at, count:])):
             if len(scores) and scores.max() > total[at, at] - 0.15 and not _are_namesakes(self.matches[at]):
                 return f"{rivals_left[count + int(scores.argmax())].name}, which is left over, fits as well", False
-        if CUT in (source.reading, target.reading) and source.indices != target.indices and source.count > 1:
-            if len(set(source.sizes)) == 1:
-                return "the repeats are numbered differently, and their shapes do not tell which is which", False
+        is_renumbered = (
+            source.first.numbers != target.first.numbers if source.count == 1 else source.indices != target.indices
+        )
+        if {source.reading, target.reading} & {CUT, NESTED} and is_renumbered and len(set(source.sizes)) < 3:
+            return "the repeats are numbered differently, and their shapes do not tell which is which", False
+        if is_staged(source) and _stages(source) != _stages(target) and _stages(source) not in self._lopsided:
+            return "the stages are alike in size, so they could be counted from the other end", False
         is_vouched = used_calls or (
             self._is_complete and self._near[at, at] > 0.6 and "." in source.label + target.label
         )
-        if self._scores.own_name[at, at] < _UNLIKE_NAMES and not is_vouched:
+        if self._scores.own_name[at, at] < UNLIKE_NAMES and not (is_vouched or _are_namesakes(self.matches[at])):
             return "the shapes fit, but the names are not alike", False
         return "", used_calls
 
     def _is_settled(self, at: int, other: int, lead: float, names: float, agreement: float) -> bool:
         if agreement <= -(_BY_NORM_NAMES**2) + 1e-6:
             return False
-        near = self._near
-        if near[at, at] + near[other, other] - near[at, other] - near[other, at] >= _CLEAR_NEIGHBOURS and lead > 0.1:
+        if self._neighbours.contrast(at, other) >= _CLEAR_NEIGHBOURS and lead > 0.05:
             return True
-        by_numbers = agreement >= _BY_NUMBERS**2 - 1e-6 and lead > -0.05
-        return lead >= _CLEAR_LEAD or (names >= _CLEAR_NAMES and lead > 0) or by_numbers
+        base = self._base
+        is_clear = base[at, at] + base[other, other] - base[at, other] - base[other, at] >= _CLEAR_LEAD
+        return ((is_clear or names >= _CLEAR_NAMES) and lead > 0) or (
+            agreement >= _BY_NUMBERS**2 - 1e-6 and lead > -0.05
+        )
 
     def _name_contrast(self, at: int, other: int) -> float:
         """From -1 to 1: whether what tells two sources apart is also what tells their targets apart."""
-        ours, theirs = (side[at] - side[other] for side in self._dense_names)
-        return float(ours @ theirs / max(np.linalg.norm(ours) * np.linalg.norm(theirs), 1e-6))
+        return cosine(*(side[at] - side[other] for side in self._dense_names))
+
+    @cached_property
+    def _lopsided(self) -> set[str]:
+        """The runs of stages whose sizes show which end is which."""
+        return {_stages(source) for source, _ in self.matches if source.sizes != source.sizes[::-1]}
 
     @cached_property
     def _dense_names(self) -> list[np.ndarray]:
         return [side.toarray() for side in self._scores.whole]
+
+
+def _stages(series: Series) -> str:
+    return series.label.partition("#")[0]
 
 
 def _are_namesakes(match: Match) -> bool:
@@ -169,7 +218,9 @@ def _order(side: Side, first: Series, second: Series, *, is_near: bool) -> float
     calls = side.calls.get(first.first.path), side.calls.get(second.first.path)
     if calls[0] and calls[1] and calls[0].time != calls[1].time:
         return _BY_CALLS if calls[0].time < calls[1].time else -_BY_CALLS
-    if first.template == second.template:
+    if first.reading == second.reading == IN_ORDER and not first.meaning.ideas & ROLES:
+        return _BY_NORM_NAMES if first.first.position < second.first.position else -_BY_NORM_NAMES
+    if first.template == second.template and first.free == second.free:
         return _BY_NUMBERS if first.first.numbers < second.first.numbers else -_BY_NUMBERS
     if not is_near:
         return 0.0

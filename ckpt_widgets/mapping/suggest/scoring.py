@@ -10,7 +10,7 @@ from scipy import sparse
 
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.mapping.suggest.fitting import fits
-from ckpt_widgets.mapping.suggest.series import CUT, REVERSED, Series
+from ckpt_widgets.mapping.suggest.series import CUT, IN_ORDER, NESTED, REVERSED, WHOLE, Series
 from ckpt_widgets.mapping.suggest.units import BIAS, Unit
 from ckpt_widgets.mapping.suggest.vocabulary import ROLES
 
@@ -18,7 +18,8 @@ Match = tuple[Series, Series]
 Anchor = tuple[Unit, Unit]  # two units known to go together
 
 NEIGHBOUR_WEIGHT = 0.7
-_READING_COST = {"": 0.0, CUT: 0.25, REVERSED: 0.06}
+UNLIKE_NAMES = 0.3
+_READING_COST = {WHOLE: 0.0, IN_ORDER: 0.0, NESTED: 0.22, CUT: 0.25, REVERSED: 0.06}
 _MOST_ANCHORS = 500
 
 
@@ -48,19 +49,39 @@ class Scores:
         self.own = _vectors([s.meaning.own for s in rows], [t.meaning.own for t in columns])
         self.own_name = (self.own[0] @ self.own[1].T).toarray()
         self.name = ((self.whole[0] @ self.whole[1].T).toarray() + self.own_name) / 2
-        self.base = self.name + _structure(source, target, rows, columns)  # minus infinity where no op fits
+        costs, self.flips = _costs(source, target, rows, columns)  # flips: 1 if it must, -1 if it must not, else 0
+        self.base = self.name - costs + _likeness(source, target, rows, columns)  # minus infinity where no op fits
 
-    def neighbours(self, anchors: Sequence[Anchor], *, without_own: bool = False) -> np.ndarray:
-        """From 0 to 1: whether what is near one series in its tree goes with what is near the other."""
-        if not anchors:
-            return np.zeros(self.base.shape)
+    def neighbours(self, anchors: Sequence[Anchor], *, without_own: bool = False) -> "Neighbours":
         near, seen = [], []
         for side, found in enumerate((self.rows, self.columns)):
             units = [anchor[side] for anchor in anchors]
             seen.append(_unmasked(found, units) if without_own else np.ones((len(found), len(units)), np.float32))
             near.append(_nearness([series.first.path for series in found], [unit.path for unit in units]) * seen[-1])
-        total = near[0] ** 2 @ seen[1].T + seen[0] @ near[1].T ** 2
-        return 2 * (near[0] @ near[1].T) / np.maximum(total, 1e-9)
+        return Neighbours(near, seen)
+
+
+@dataclass
+class Neighbours:
+    """For each side, how near each series is to each anchor, and whether that anchor counts for it."""
+
+    near: list[np.ndarray]
+    seen: list[np.ndarray]
+
+    def agreement(self) -> np.ndarray:
+        """From 0 to 1: whether what is near one series in its tree goes with what is near the other."""
+        (ours, theirs), (we_see, they_see) = self.near, self.seen
+        total = ours**2 @ they_see.T + we_see @ theirs.T**2
+        return 2 * (ours @ theirs.T) / np.maximum(total, 1e-9)
+
+    def contrast(self, at: int, other: int) -> float:
+        """From -1 to 1: whether two rows differ in their neighbours as the columns of the same numbers do."""
+        counts = self.seen[0][at] * self.seen[0][other]
+        return cosine(*((side[at] - side[other]) * counts for side in self.near))
+
+
+def cosine(first: np.ndarray, second: np.ndarray) -> float:
+    return float(first @ second / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-4))
 
 
 def anchors_of(matches: Sequence[Match]) -> list[Anchor]:
@@ -90,13 +111,25 @@ def _vectors(*sides: list[dict[str, float]]) -> list[sparse.csr_array]:
     return matrices
 
 
-def _structure(source: Side, target: Side, rows: Sequence[Series], columns: Sequence[Series]) -> np.ndarray:
-    result = np.full((len(rows), len(columns)), -np.inf, np.float32)
+def _costs(
+    source: Side, target: Side, rows: Sequence[Series], columns: Sequence[Series]
+) -> tuple[np.ndarray, np.ndarray]:
+    costs = np.full((len(rows), len(columns)), np.inf, np.float32)
+    flips = np.zeros(costs.shape, np.int8)
     theirs = _by_form(target, columns)
     for sizes, forms in _by_form(source, rows).items():
         for ours in forms.values():
             for others in theirs.get(sizes, {}).values():
-                result[np.ix_(ours, others)] = -_cost(source, target, rows[ours[0]], columns[others[0]])
+                first, second, cells = rows[ours[0]], columns[others[0]], np.ix_(ours, others)
+                costs[cells] = _cost(source, target, first, second)
+                if len(first.first.shape) == 2 and "embed" not in first.meaning.ideas:
+                    ways = {fit.flips for fit in fits(first.shapes(0), first.depth, second.shapes(0), second.depth)}
+                    flips[cells] = (True in ways) - (False in ways)
+    return costs, flips
+
+
+def _likeness(source: Side, target: Side, rows: Sequence[Series], columns: Sequence[Series]) -> np.ndarray:
+    result = np.zeros((len(rows), len(columns)), np.float32)
     costs = [np.array([_READING_COST[series.reading] for series in side], np.float32) for side in (rows, columns)]
     result += np.array([0.05 * min(log2(series.count), 5) for series in rows], np.float32)[:, None]
     result -= np.maximum(costs[0][:, None], costs[1])
@@ -187,6 +220,8 @@ def _unmasked(found: Sequence[Series], units: list[Unit]) -> np.ndarray:
 
 def _nearness(paths: list[str], anchors: list[str]) -> np.ndarray:
     """For each path and anchor, one over the root of how many anchors lie under their nearest common ancestor."""
+    if not anchors:
+        return np.zeros((len(paths), 0), np.float32)
     lines = [_ancestors(path) for path in anchors]
     sizes = Counter(node for line in lines for node in line)
     columns = {node: at for at, node in enumerate(sizes)}

@@ -13,17 +13,21 @@ from itertools import combinations
 from math import prod
 from typing import TypeVar
 
-from ckpt_widgets.core.keys import natural_order
+from rapidfuzz.distance import Indel
+
 from ckpt_widgets.core.strides import Shape
+from ckpt_widgets.mapping.suggest.fitting import fits
 from ckpt_widgets.mapping.suggest.units import HOLE, Families, Unit, filled
-from ckpt_widgets.mapping.suggest.vocabulary import Meaning, meaning_of, merged
+from ckpt_widgets.mapping.suggest.vocabulary import Meaning, meaning_of, merged, words_of
 
 _T = TypeVar("_T")
 _MOST_NAMES = 8  # a number with more values than this counts repeats
 _MOST_SINGLES = 40
+_MOST_IN_ORDER = 5000
+_LEAST_IN_ORDER = 0.97
 _MOST_PARTS = 4
 _MOST_SIBLINGS = 10
-WHOLE, CUT, REVERSED = "", "cut", "reversed"
+WHOLE, NESTED, CUT, REVERSED, IN_ORDER = "", "nested", "cut", "reversed", "in order"
 
 
 @dataclass(eq=False)
@@ -140,11 +144,15 @@ class Readings:
         return [replace(series, reading=CUT) for series in found]
 
     def _may_be_name(self, template: str, at: int) -> bool:
-        before = HOLE.join(template.split(HOLE)[: at + 1])
-        is_first_of_path = before.endswith(".") and not re.search(rf"(^|\.){HOLE}\.", before)
-        if (is_first_of_path or not before) and self._width[before + HOLE] > 2:
+        is_outermost = not re.search(rf"(^|\.){HOLE}\.", HOLE.join(template.split(HOLE)[: at + 1]))
+        if is_outermost and self._holds_block(template, at):
             return False
         return len({unit.numbers[at] for unit in self._families[template]}) <= _MOST_NAMES
+
+    def _holds_block(self, template: str, at: int) -> bool:
+        """Whether the number is a segment of its own, with a whole block of layers under it."""
+        before = HOLE.join(template.split(HOLE)[: at + 1])
+        return before[-1:] in ("", ".") and self._width[before + HOLE] > 2
 
     def _split(self, template: str, units: list[Unit], fixed: tuple[int, ...]) -> Iterator[Series]:
         if not fixed:
@@ -155,18 +163,39 @@ class Readings:
         for members in _grouped(units, (tuple(unit.numbers[at] for at in fixed) for unit in units)):
             series, number = _series(template, members, free), members[0].numbers[fixed[-1]]
             series.ordinal = sum(other < number and ndim == ranks[number] for other, ndim in ranks.items())
+            series.reading = NESTED if any(self._holds_block(template, at) for at in fixed) else WHOLE
             yield series
 
 
+def in_file_order(ours: Families, theirs: Families) -> list[tuple[Series, Series]]:
+    """The first layer with the first, and so on, if the sizes bear that out from start to end."""
+    sides = [
+        sorted(((u, t) for t, units in side.items() for u in units), key=lambda pair: pair[0].position)
+        for side in (ours, theirs)
+    ]
+    sizes = [[prod(unit.shape) for unit, _ in side] for side in sides]
+    runs = Indel.opcodes(*sizes).as_matching_blocks() if max(map(len, sides)) <= _MOST_IN_ORDER else []
+    pairs = [(sides[0][run.a + at], sides[1][run.b + at]) for run in runs for at in range(run.size)]
+    if len(set(sizes[0])) < 3 or len(pairs) < max(map(len, sides)) * _LEAST_IN_ORDER:
+        return []
+    pairs = [(a, b) for a, b in pairs if fits((a[0].shape,), 0, (b[0].shape,), 0)]
+    found = []
+    for group in _grouped(
+        pairs, ((a[1], b[1], a[0].numbers[2:][-2:], b[0].numbers[2:][-2:], len(a[0].shape)) for a, b in pairs)
+    ):
+        members = [[pair[side][0] for pair in group] for side in (0, 1)]
+        first, second = (_series(group[0][side][1], members[side], _varying(members[side])) for side in (0, 1))
+        first.reading = second.reading = IN_ORDER
+        found.append((first, second))
+    return found
+
+
 def reversals(found: list[Series]) -> list[Series]:
-    """Stages counted from the other end, as a decoder's often are."""
+    """Stages counted from the other end."""
     return [
         replace(series, units=sorted(series.units, key=lambda unit: -unit.numbers[series.free[0]]), reading=REVERSED)
         for series in found
-        if (series.free
-        and series.indices[0][0] != series.indices[-1][0]
-        and len(set(series.sizes)) > 1)
-        or _is_staged(series)
+        if series.reading == WHOLE and (is_staged(series) or len(set(series.sizes)) > 1)
     ]
 
 
@@ -174,7 +203,7 @@ def stacks(found: list[Series]) -> list[Series]:
     """Series whose last number runs from 0 over tensors of one shape, read as one tensor with a new first axis."""
     stacked = []
     for series in found:
-        if not series.free or series.reading:
+        if not series.free:
             continue
         last = [unit.numbers[series.free[-1]] for unit in series.units]
         depth = max(last) + 1
@@ -220,9 +249,9 @@ def _can_join(parts: tuple[Series, ...]) -> bool:
     return differing <= 1 and is_apart and bool(parts[0].first.shape)
 
 
-def _usual_order(series: Series) -> tuple[float, tuple[str | int, ...]]:
+def _usual_order(series: Series) -> tuple[float, tuple[int, ...], int]:
     order = series.meaning.order
-    return 99.0 if order is None else order, natural_order(series.label)
+    return 99.0 if order is None else order, series.first.numbers, series.first.position
 
 
 def _cuts(series: Series, others: list[Series]) -> Iterator[Series]:
@@ -245,10 +274,9 @@ def _cuts(series: Series, others: list[Series]) -> Iterator[Series]:
             yield replace(series, units=[units[at] for at in pick])
 
 
-def _is_staged(series: Series) -> bool:
-    return (
-        bool(series.free) and "up" in series.label.partition("#")[0] and series.indices[0][0] != series.indices[-1][0]
-    )
+def is_staged(series: Series) -> bool:
+    """Whether it runs over a decoder's upsampling stages, which some count from the input and some from the output."""
+    return "up" in words_of(series.label.partition("#")[0]) and series.indices[0][:1] != series.indices[-1][:1]
 
 
 def _series(template: str, units: list[Unit], free: tuple[int, ...]) -> Series:

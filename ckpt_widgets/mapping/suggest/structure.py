@@ -7,7 +7,7 @@ import msgspec
 
 from ckpt_widgets.mapping.suggest import conventions
 from ckpt_widgets.mapping.suggest.alignment import Alignment
-from ckpt_widgets.mapping.suggest.fitting import TRANSPOSE, Fit, fits
+from ckpt_widgets.mapping.suggest.fitting import TRANSPOSE, Fit, fits, with_groups
 from ckpt_widgets.mapping.suggest.links import PREPARE, Grounds, Keys, Link, reordered
 from ckpt_widgets.mapping.suggest.orientation import Orientation
 from ckpt_widgets.mapping.suggest.review import Reviewed, reviewed
@@ -75,7 +75,6 @@ class _Expansion:
 
     def links(self) -> Iterator[Link]:
         source, target = self._source, self._target
-        swaps_halves = conventions.swaps_halves(source, target)
         for repeat in range(source.count):
             ours, theirs = source.cell(repeat), target.cell(repeat)
             form = (*(unit[0].shape for unit in ours + theirs), *ours[0][0].keys, None, *theirs[0][0].keys)
@@ -84,8 +83,8 @@ class _Expansion:
             for roles, (ops, grounds) in self._recipes[form].items():
                 our_role, _, their_role = roles.partition(" ")
                 sources, targets = _keys(ours, our_role), _keys(theirs, their_role)
-                if sources and targets and swaps_halves and not ops:
-                    half = source.first.shape[0] // 2
+                if sources and targets and not ops and conventions.swaps_halves(source, target, ours[0][0].shape):
+                    half = ours[0][0].shape[0] // 2
                     doubted = _doubted(grounds, "assumes that shift and scale change places")
                     cut = (f"split 0 {half} {half}",)
                     yield from reordered(sources[0][0], targets[0][0], cut, [1, 0], ("concat 0",), doubted)
@@ -130,14 +129,12 @@ class _Expansion:
                 grounds = msgspec.structs.replace(grounds, reason=f"{grounds.reason} Layers like it are transposed.")
         if source.parts or target.parts:
             fusion, whole = (source, target) if source.parts else (target, source)
-            groups = conventions.usual_groups(whole, self._problem.config)
-            doubts.insert(0, conventions.fusion_doubt(fusion))
-            if groups > 1 and all(part.first.shape[0] % groups == 0 for part in fusion.parts):
-                ops = tuple(f"{op} groups={groups}" if op.startswith(("split", "concat")) else op for op in fit.ops)
-                fit, doubts[0] = replace(fit, ops=ops), f"assumes rows stored head by head, in {groups} groups"
+            groups, doubt = conventions.usual_groups(fusion, whole, self._problem.config)
+            fit = replace(fit, ops=with_groups(fit.ops, groups))
+            doubts.insert(0, doubt)
         else:
             doubts.append(conventions.hidden_layout(source, target, from_other_format=self._problem.is_across_gguf))
-        return fit, _doubted(grounds, next(filter(None, [*doubts, fit.doubt]), ""))
+        return fit, _doubted(grounds, "; ".join([*filter(None, [*doubts, fit.doubt])][:2]))
 
 
 def _doubted(grounds: Grounds, check: str) -> Grounds:

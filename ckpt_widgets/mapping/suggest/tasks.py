@@ -29,6 +29,7 @@ class Task:
     check: str = ""
     grounds: Grounds | None = None
     distance: int = 0  # how many segments must still go or come
+    was_aside: bool = False
     history: list[tuple[int, str]] = field(default_factory=list)  # the lines that touched it, and its name before each
 
     def __post_init__(self) -> None:
@@ -60,6 +61,8 @@ def tasks_for(
     for group in groups.values():
         sources, targets = (numbers_in([row[side] for row in group]) for side in (0, 1))
         pieces += [([group[at] for at in piece], sources[piece]) for piece in formulas.pieces(sources, targets)]
+    places = {key: at for at, key in enumerate(specs)}
+    pieces.sort(key=lambda piece: places[link.sources[0][0]] if (link := piece[0][0][2]) else 0)
     kept = _telling_numbers([numbers for _, numbers in pieces])
     tasks = []
     for at, (group, numbers) in enumerate(pieces):

@@ -1,4 +1,4 @@
-"""Links from values, where both sides hold the same trained weights. Fingerprints find them; every bit confirms them."""
+"""Links from values, where both sides hold the same weights. Fingerprints find them; every bit confirms them."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import numpy as np
 from ckpt_widgets.core.dtypes import is_floating
 from ckpt_widgets.mapping.suggest import recipes
 from ckpt_widgets.mapping.suggest.fingerprints import MODULUS, Records, fingerprint, has_numbers
-from ckpt_widgets.mapping.suggest.fitting import fits
+from ckpt_widgets.mapping.suggest.fitting import fits, with_groups
 from ckpt_widgets.mapping.suggest.links import FINISH, PREPARE, VALUES, Grounds, Keys, Link, flat, reordered, single
 from ckpt_widgets.mapping.suggest.series import Readings, fusions, stacks
 from ckpt_widgets.mapping.suggest.units import families_of
@@ -50,8 +50,7 @@ class ValueMatcher:
         return self._fingerprint(side, key, dtype)[0]
 
     def is_constant(self, target: str) -> bool:
-        record = self.sides[1][target]
-        return self._fingerprint(1, target, record.dtype)[1] or (record.numel == 1 and not is_floating(record.dtype))
+        return self._fingerprint(1, target, self.sides[1][target].dtype)[1]
 
     def cells(self, side: int, keys: Keys) -> recipes.Cells:
         return [[self.sides[side][key] for key in part] for part in keys]
@@ -84,9 +83,9 @@ class ValueMatcher:
             for parts in find(side, prints, wholes) if wholes and len(prints) > 1 else ():
                 keys = flat(parts)
                 found = wholes.get(sum(prints[key] for key in keys) % MODULUS, [])
-                if len(found) == 1 and found[0] not in self.used[1 - side] and self.used[side].isdisjoint(keys):
-                    if not any(self._fingerprint(side, key, dtype)[1] for key in keys):
-                        self.keep(self._arranged(side, parts, found[0], dtype))
+                is_free = len(found) == 1 and found[0] not in self.used[1 - side] and self.used[side].isdisjoint(keys)
+                if is_free and not self._fingerprint(1 - side, found[0], dtype)[1]:
+                    self.keep(self._arranged(side, parts, found[0], dtype))
 
     def _sibling_sets(self, side: int, prints: dict[str, int], wholes: dict[int, list[str]]) -> Iterator[Keys]:
         families = families_of([key for key in self.sides[side] if key in prints], self.sides[side])
@@ -143,7 +142,7 @@ class ValueMatcher:
         is_interleaved = cut[-1].startswith("deinterleave")
         depth = len(parts[0]) * (len(parts[0]) > 1)
         for fit in fits(tuple(part[0].shape for part in given), depth, (entire[0][0].shape,), 0):
-            join = recipes.with_groups(fit.ops, groups + is_interleaved, interleaved=is_interleaved)
+            join = with_groups(fit.ops, groups + is_interleaved, interleaved=is_interleaved)
             if recipes.gives(join, pieces, entire):
                 return [*links, Link(parts, ((whole,),), join, PROVEN)]
         return []

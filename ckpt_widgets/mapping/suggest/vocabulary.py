@@ -45,7 +45,7 @@ _SYNONYMS = {
     "encoder": "enc encoder",
     "decoder": "dec decoder",
     "vision": "vision visual vit image img",
-    "text": "text txt language llm context caption",
+    "text": "text txt language llm context caption add added",
     "audio": "audio speech",
     "time": "time timestep t",
     "scale": "scale ls lambda",
@@ -72,7 +72,9 @@ _MLP_PARTS = (
     ("down", r"(\b|_)(w2|c_proj|wo|4h_to_h|out|(fc|linear|lin|dense|pwconv)_?2|output_linear)$|output\.dense$"),
     ("gate up", r"(\b|_)(w1|(fc|linear|lin|dense|pwconv)_?1)$"),
 )
-_BARE_MLP = re.compile(r"(fc|linear|lin|pwconv)_?[12]$|(intermediate|output)\.dense$|(\.|^)w[123]$")
+_BARE_MLP = re.compile(
+    r"(fc|linear|lin|pwconv)_?[12]$|(intermediate|output)\.dense$|(\.|^)(w[123]|wi(_[01])?)$|dense\.wo$"
+)
 _ORDER = ("query", "key", "value", "gate", "up", "in", "down", "out")
 ROLES = frozenset({"query", "key", "value", "gate", "up", "down"})
 
@@ -158,7 +160,7 @@ def _features(segment: str) -> dict[str, float]:
 def _implied(name: str, ideas: set[str], near: set[str], ndim: int, is_repeated: bool) -> dict[str, float]:
     """What a name says without spelling it: `attn.proj` is an output, `mlp.c_fc` goes up."""
     implied: dict[str, float] = {}
-    if re.search(r"encoder_attn|(attn|attention)_?2\b", name):
+    if re.search(r"encoder_attn|encdec|(attn|attention)_?2\b", name):
         implied["cross"] = 0.7
     if re.search(r"(attn|attention)_?1\b", name):
         implied["self"] = 0.35
@@ -178,6 +180,8 @@ def _implied(name: str, ideas: set[str], near: set[str], ndim: int, is_repeated:
         return implied | {"up": 0.7, "gate": 0.7}
     if re.search(r"(^|\.)(output|fc|embed_out|final_layer\.linear|proj_out)$", name) and not is_repeated:
         return implied | {"head": 0.9}
+    if name.rpartition(".")[2] == "shared":
+        return implied | {"embed": 0.9, "token": 0.9}
     if "down" in near and ndim >= 3:
         return implied | {"shortcut": 0.5}
     return implied
@@ -195,7 +199,7 @@ def _norm_order(ideas: set[str], near: set[str]) -> float | None:
     if "mlp" in near:
         return 2.5 + side
     if "attention" in near:
-        return 0.6 + side
+        return 0.6 + side - 0.1 * ("self" in ideas)
     if ideas & {"in", "before"}:
         return 0.0
     if near & {"final", "out", "after"}:

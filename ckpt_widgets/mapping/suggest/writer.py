@@ -4,7 +4,7 @@ It takes the largest group of keys that is not yet where it should be, tries rul
 one that brings most of them nearer their goals while it takes none further away.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +19,9 @@ from ckpt_widgets.mapping.suggest.proposals import Ladder, Proposals
 from ckpt_widgets.mapping.suggest.tasks import Task, tasks_for
 
 _FINISHING_BONUS = 2
+_MOST_EXCEPTIONS = 2
+_MOST_EFFORT = 120_000  # past this, any rule that works will do
+_HARM = -1
 _ASIDE = "aside"
 
 
@@ -39,6 +42,7 @@ class _Trial:
     ops: tuple[str, ...]
     check: str
     worth: float
+    exceptions: tuple[Task, ...] = ()  # it would harm these, so they need rules of their own first
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,10 @@ class _Pass:
         self._taken = {name for task in tasks for name in names.spelled_out(task.name)}
         self._joins = [task for task in tasks if SEVERAL in task.name]
         self._dropped: list[Task] = []
-        self._objector: Task | None = None  # who spoke against the last rule, and likely will against the next
+        self._effort = 0  # how often a rule has been tried on a key
+        self._excepted: set[str] = set()  # the layers that have had their turn as exceptions
+        self._objectors: deque[Task] = deque(maxlen=4)  # who spoke against the last rules, and likely will again
+        self._tried: dict[object, _Trial | None] = {}  # since the last line
 
     def run(self) -> None:
         self._work(lambda task: "drop" in task.ops, renames=False)
@@ -89,69 +96,93 @@ class _Pass:
         self._work(lambda task: task.name == task.goal and bool(task.ops or task.check), renames=False)
 
     def _work(self, is_open: Callable[[Task], bool], *, renames: bool) -> None:
-        """Plain rules while any can be found, then one with a `where`, and at last one that moves keys aside."""
+        """Plain rules while any can be found, and only then a last resort. Every line leaves less to do, so it ends."""
         stuck: set[object] = set()
         has_moved = False
         while groups := _grouped(filter(is_open, self._tasks)):
             fresh = next((key for key in groups if key not in stuck), None)
-            if fresh is None and has_moved:
+            if fresh is None and has_moved and self._effort < _MOST_EFFORT:
                 stuck, has_moved = set(), False
                 continue
             if fresh is not None:
                 trial = self._best_for(groups[fresh], renames, gated=False)
                 stuck |= set() if trial else {fresh}
-            else:
-                trials = (self._best_for(group, renames, gated=True) for group in groups.values())
-                if not (trial := next(filter(None, trials), None) or (renames and self._aside(groups.values()))):
-                    return
-            if trial:
+            elif not (trial := self._last_resort(list(groups.values()), renames)):
+                return
+            if trial and trial.exceptions:
+                self._make_way(trial.exceptions)
+            elif trial:
                 self._keep(trial)
                 has_moved = True
 
-    def _best_for(self, group: list[Task], renames: bool, *, gated: bool) -> _Trial | None:
+    def _last_resort(self, groups: list[list[Task]], renames: bool) -> _Trial | None:
+        """A rule with a `where`, one with its numbers written out, or one that moves keys aside."""
+        for group in groups:
+            if trial := self._best_for(group, renames, gated=True) or self._best_for(group[:1], renames, gated=False):
+                return trial
+        return self._aside(groups) if renames else None
+
+    def _make_way(self, exceptions: tuple[Task, ...]) -> None:
+        self._excepted.update(task.layer for task in exceptions)
+        self._tried.clear()
+        for task in exceptions:
+            group = [other for other in self._tasks if (other.piece, other.template) == (task.piece, task.template)]
+            trial = task.distance and group and self._best_for(group, True, gated=False, in_one_step=True)
+            if trial and not trial.exceptions:
+                self._keep(trial)
+
+    def _best_for(self, group: list[Task], renames: bool, *, gated: bool, in_one_step: bool = False) -> _Trial | None:
         proposals = Proposals(group)
-        in_one_step = self._style.in_one_step
+        in_one_step |= self._style.in_one_step or self._effort > _MOST_EFFORT
         ladders = (
             proposals.renames(gated=gated, in_one_step=in_one_step) if renames else proposals.in_place(gated=gated)
         )
-        tried: dict[Draft, _Trial | None] = {}
-        found = (self._first(ladder, set(group), renames, tried) for ladder in ladders)
+        found = (self._first(ladder, group, renames) for ladder in ladders)
         return max(filter(None, found), key=lambda trial: trial.worth, default=None)
 
-    def _first(
-        self, ladder: Ladder, group: set[Task], renames: bool, tried: dict[Draft, _Trial | None]
-    ) -> _Trial | None:
+    def _first(self, ladder: Ladder, group: list[Task], renames: bool) -> _Trial | None:
+        leader, members = group[0], set(group)
         for draft in ladder:
-            if draft not in tried:
-                tried[draft] = self._try(draft, next(iter(group)), renames)
-            if (trial := tried[draft]) and any(
-                t in group and (name != t.name or not renames) for t, name in trial.moves
-            ):
+            question = draft, leader.is_parted, leader.ops, bool(leader.check), renames
+            if question not in self._tried:
+                self._tried[question] = self._try(draft, leader, renames)
+            trial = self._tried[question]
+            if trial and any(task in members and (name != task.name or not renames) for task, name in trial.moves):
                 return trial
         return None
 
     def _aside(self, groups: Iterable[list[Task]]) -> _Trial | None:
         for group in groups:
-            if group[0].is_parted or group[0].name.startswith(f".{_ASIDE}."):
+            if group[0].is_parted or any(task.was_aside for task in group):
                 continue
             for draft in Proposals(group).aside(_ASIDE):
                 moves = [(task, found[0]) for task in self._tasks if (found := draft.apply(task.name))]
-                if all(task.distance and name not in self._taken for task, name in moves):
+                if moves and all(task.distance and name not in self._taken for task, name in moves):
+                    for task, _ in moves:
+                        task.was_aside = True
                     return _Trial(draft, moves, (), "", 0)
         return None
 
     def _try(self, draft: Draft, leader: Task, renames: bool) -> _Trial | None:
         """What the rule would do, or None if it does harm."""
-        if self._objector and self._gain(draft, self._objector, leader) == -1:
+        if any(self._gain(draft, task) == _HARM for task in self._objectors):
             return None
-        needle, moves, gains = draft.needle, [], dict[str, float]()
-        for task in [task for task in self._tasks if needle in task.name]:
-            if (gain := self._gain(draft, task, leader)) == -1:
-                self._objector = task
-                return None
-            if isinstance(gain, tuple):
+        needle, moves, gains, harmed = draft.needle, [], dict[str, float](), dict[str, Task]()
+        candidates = [task for task in self._tasks if needle in task.name]
+        # Every seventh first: harm tends to come in runs, and the sooner it shows the less is wasted.
+        for task in (task for start in range(7) for task in candidates[start::7]):
+            if isinstance(gain := self._gain(draft, task), tuple):
                 moves.append((task, gain[0]))
                 gains[task.layer] = max(gains.get(task.layer, 0), gain[1])
+            elif gain == _HARM:
+                harmed[task.layer] = task
+                if not task.distance or task.layer in self._excepted:
+                    self._objectors.append(task)
+                    return None
+            if harmed and (len(harmed) > _MOST_EXCEPTIONS or (task.layer in harmed and task.layer in gains)):
+                return None
+        if harmed and len(gains) < 3 * len(harmed):
+            return None
         if not moves or (renames and self._collides(moves)) or self._cuts_into_join(draft, moves):
             return None
         ops, check = _shared_ops(moves, leader), _shared_check(moves)
@@ -163,17 +194,19 @@ class _Pass:
             return None
         reach = len(gains) * (bool(ops) + bool(check)) + 0.2 * len({task.piece for task, _ in moves})
         length = len(draft.pattern) + len(draft.template) + 3 * len(draft.gates) + draft.at_end
-        return _Trial(draft, moves, ops, check, sum(gains.values()) + reach - 0.02 * length)
+        worth = sum(gains.values()) + reach - 0.02 * length - _FINISHING_BONUS * len(harmed)
+        return _Trial(draft, moves, ops, check, worth, tuple(harmed.values()))
 
-    def _gain(self, draft: Draft, task: Task, leader: Task) -> tuple[str, int] | int | None:
-        """The task's new name and how much nearer that is; -1 for harm, and None where the rule passes it by."""
+    def _gain(self, draft: Draft, task: Task) -> tuple[str, int] | int | None:
+        """The task's new name and how much nearer that is, or `_HARM`; None where the rule passes it by."""
+        self._effort += 1
         if not (applied := draft.apply(task.name, *task.spec)):
             return None
         name, text = applied
         if len(name) < 3:
-            return -1
+            return _HARM
         if task.goal is None:
-            return -1 if name[1:-1] in self._wanted and name != task.name else (name, 0)
+            return _HARM if name[1:-1] in self._wanted and name != task.name else (name, 0)
         if name == task.goal:
             return name, task.distance + _FINISHING_BONUS * bool(task.distance)
         if name == task.name:
@@ -183,7 +216,7 @@ class _Pass:
         is_on_course = gain > 0 and (
             (text in task.goal and text != ".") or gain == Indel.distance(task.name.split("."), segments)
         )
-        return (name, gain) if is_on_course else -1
+        return (name, gain) if is_on_course else _HARM
 
     def _collides(self, moves: list[tuple[Task, str]]) -> bool:
         spelled_out = self._names.spelled_out
@@ -233,7 +266,8 @@ class _Pass:
         self._tasks[:] = [task for task in self._tasks if task not in gone] + new
         self._joins = [task for task in self._joins if SEVERAL in task.name]
         self._taken.update(each for task in [*(moved - gone), *new] for each in self._names.spelled_out(task.name))
-        self._objector = None
+        self._objectors.clear()
+        self._tried.clear()
 
 
 def _grouped(tasks: Iterable[Task]) -> dict[object, list[Task]]:
@@ -250,11 +284,8 @@ def _shared_ops(moves: list[tuple[Task, str]], leader: Task) -> tuple[str, ...]:
     for task, name in moves:
         if task.ops != ops and not (ops == (TRANSPOSE,) and task.spec[0] < 2 and not task.ops):
             return ()
-        if (
-            (task.is_parted
-            and SEVERAL in task.name
-            and SEVERAL in name)
-            or (SEVERAL in (task.goal or "") and SEVERAL not in name)
+        if (task.is_parted and SEVERAL in task.name and SEVERAL in name) or (
+            SEVERAL in (task.goal or "") and SEVERAL not in name
         ):
             return ()
     return ops
