@@ -70,7 +70,8 @@ export async function copyText(text: string): Promise<void> {
 
 export function CopyButton({ text, title, children }: { text: string; title: string } & Children) {
   const [isCopied, setCopied] = useState(false);
-  const copy = async () => {
+  const copy = async (event: Event) => {
+    event.stopPropagation();
     await copyText(text);
     setCopied(true);
     setTimeout(() => setCopied(false), 1200);

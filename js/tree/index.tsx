@@ -140,17 +140,17 @@ function Name({ row, withShape, onToggle }: { row: TreeRow; withShape: boolean; 
     </Badge>
   ));
   const copies = row.shape ? row.tensors : row.repeats;
-  const only = (action?: () => void) => (event: Event) => {
+  const toggle = (event: Event) => {
     event.stopPropagation();
-    action?.();
+    onToggle();
   };
   return (
     <div class="tree-name" style={{ "--depth": row.address.length - 1 }}>
-      {/* The arrow keys and C do for the keyboard what these do for the pointer. */}
+      {/* The arrow keys do for the keyboard what this does for the pointer. */}
       <span
         class={`tree-arrow ${row.open ? "open" : ""}`}
         aria-hidden="true"
-        onClick={row.open === null ? undefined : only(onToggle)}
+        onClick={row.open === null ? undefined : toggle}
       >
         {row.open !== null && <Icon name="chevron" />}
       </span>
@@ -165,7 +165,7 @@ function Name({ row, withShape, onToggle }: { row: TreeRow; withShape: boolean; 
       <span class="tree-more" title={texts.join(", ")}>
         {badges.slice(1)}
       </span>
-      <span class="tree-copy" aria-hidden="true" onClick={only()}>
+      <span class="tree-copy">
         <CopyButton text={row.path} title={row.key === null ? "Copy path" : "Copy key"} />
       </span>
       {withShape && <Shape row={row} />}

@@ -182,7 +182,7 @@ class Notebook(WidgetPage):
         self.page.wait_for_function(_KERNEL_IS_READY)
 
     def set_subshells(self, setting):
-        """With "perCommTarget", widgets are answered on a thread, even while a cell runs; with "disabled", after it."""
+        """With "perCommTarget", widgets are answered on a thread of their own; with "disabled", on the main one."""
         kernel = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
         self.page.evaluate(f"(setting) => {{ {kernel}.commsOverSubshells = setting; }}", setting)
 

@@ -78,10 +78,13 @@ def test_the_tree_works_by_keyboard_and_fires_no_shortcut(notebook):
     expect(widget.get_by_role("searchbox")).to_have_value("ddab")
 
 
-def test_sorting_and_the_icicle(notebook):
+def test_sorting_copying_and_the_icicle(notebook):
     widget = explore(notebook, tab="Tensors")
     widget.get_by_role("button", name="Params").click()
     expect(widget.get_by_role("row").nth(1)).to_contain_text("layers")
+    row(widget, "embed.weight").hover()
+    widget.get_by_role("button", name="Copy key").click()
+    assert notebook.page.evaluate("navigator.clipboard.readText()") == "embed.weight"
     widget.locator(".icicle-cell", has_text=re.compile("^7$")).click()
     expect_selected(widget, 3)
     expect(widget.get_by_role("row", selected=True)).to_contain_text("328")
@@ -94,7 +97,7 @@ def test_the_inspector_shows_true_values_on_hover(notebook):
     expect(inspector).to_contain_text("Strides(1000, 1)")
     expect(inspector.locator(".inspector-figures")).to_contain_text("max499999")
     for is_zoomed in (False, True):
-        expect(inspector.get_by_role("button", name="Zoom out")).to_have_count(is_zoomed)
+        expect(inspector.get_by_role("button", name="Zoom out")).to_have_count(int(is_zoomed))
         inspector.locator("canvas").hover(position={"x": 200, "y": 70})
         down, across, value = map(int, re.findall(r"\d+", inspector.locator(".tooltip").inner_text()))
         assert value == down * 1000 + across > 0

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -88,6 +89,23 @@ def test_groups_and_export(tmp_path):
     assert cw.Checkpoint(tmp_path / "ema.safetensors")["b.w"].tolist() == [0, 0]
     ask(explorer, "header.open_group", group="model")
     assert explorer.converter.state_dict()["b.w"].tolist() == [1, 1]
+
+
+def test_a_cell_sees_whole_selections_while_another_thread_answers():
+    tree = cw.ParameterTree(toy_model())
+
+    def search():
+        for text in ("norm", "proj") * 30:
+            ask(tree, "header.search", text=text)
+            assert tree_rows(tree)
+
+    with ThreadPoolExecutor(1) as subshell:
+        answering = subshell.submit(search)
+        while not answering.done():
+            tree.fold = not tree.fold
+            assert len(tree.selection) in (38, 12, 24)
+        answering.result()
+    assert tree._state["header"]["selected"]["tensors"] == 24
 
 
 def test_failures_are_replies():
