@@ -13,6 +13,8 @@ KINDS = (ATTENTION, FEED_FORWARD, CONVOLUTION, EMBEDDING, NORMALIZATION, OTHER)
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _WEIGHTS = ("weight", "kernel", "weight_v", "weight_orig")
+_PARAMETRIZED = ("parametrizations.weight.original1", "parametrizations.weight.original")
+_PARAMETRIZATION = re.compile(r"\bparametrizations\.(\w+)\..*")
 _NORM_LEAVES = {"running_mean", "running_var", "num_batches_tracked", "_mean", "_variance", "moving_mean"}
 _PLAIN_LEAVES = {*_WEIGHTS, "bias", "weight_g", "scale", "gamma", "beta"}
 _NORM_WORDS = {"ln", "bn", "gn", "lnf", "normalization"}
@@ -27,11 +29,12 @@ _BLOCK_FEED_FORWARD_MODULE = re.compile(r"fc_?([12]|in|out)|linear_?[12]|pwconv[
 
 def kind_of(key: str, tensors: Mapping[str, TensorRecord]) -> str:
     """The kind of the layer that owns `key`. A bias takes the kind of the weight beside it."""
-    module, dot, leaf = key.rpartition(".")
-    weight = next((record for name in _WEIGHTS if (record := tensors.get(module + dot + name))), None)
+    plain = _PARAMETRIZATION.sub(r"\1", key) if "parametrizations" in key else key
+    module, dot, leaf = plain.rpartition(".")
+    weight = next((record for name in _WEIGHTS + _PARAMETRIZED if (record := tensors.get(module + dot + name))), None)
     belongs_to_weight = weight is not None and leaf in _PLAIN_LEAVES
     shape = weight.shape if weight is not None and belongs_to_weight else tensors[key].shape
-    return _kind(fold(key), len(shape), is_gain=belongs_to_weight and len(shape) == 1 and shape[0] > 1)
+    return _kind(fold(plain), len(shape), is_gain=belongs_to_weight and len(shape) == 1 and shape[0] > 1)
 
 
 @lru_cache(maxsize=8192)

@@ -41,3 +41,8 @@ class Contents:
     @property
     def weights(self) -> Tensors:
         return next(iter(self.groups.values()), {})
+
+    def note_absent(self, file: str, problem: str) -> None:
+        """A part of the model that is not there counts as a file that did not open."""
+        self.problems.append(problem)
+        self.files.append(FileEntry(file, error=problem))

@@ -17,14 +17,21 @@ _WHOLE_MODEL = re.compile(
     r"|consolidated|model_state|open_clip_model|open_clip_pytorch_model)(?P<variant>[._](fp16|bf16|fp32|non_ema))?"
     r"(-\d+-of-\d+)?\.[a-z0-9]+(\.index(\.\w+)?\.json)?",
 )
-_TRAINING_STATE = re.compile(
-    r"optim(?!_rng)|scheduler|rng_state|random_states|scaler|training_args|trainer_state|extra_state|\.pdopt$"
-    r"|(^|[._-])ema([._-]|$)",
+_RUN_STATE = re.compile(
+    r"optimi[sz]er|optim(?!_rng|[a-z]{2}|a)|scheduler|rng_state|random_states|(?<!up)(?<!down)scaler|training_args"
+    r"|trainer_state|extra_state|^custom_checkpoint_|^dl_state_dict|\.pdopt$",
     re.IGNORECASE,
 )
+_EMA = re.compile(r"(^|[._-])ema([._-]|$)", re.IGNORECASE)
 _SHARD = re.compile(r"(?P<stem>.*?)(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?P<suffix>\D.*)?")
-_RANK = re.compile(r"(?<![a-z])(rank|tp|mp|ep|consolidated|gpu|worker|shard|part|piece)[._-]?(\d+)", re.IGNORECASE)
-_CERTAIN_RANK = re.compile(r"(?<![a-z])(rank[._-]?|consolidated\.)\d+", re.IGNORECASE)
+# In `model0-mp8`, 0 is the rank and 8 the number of ranks.
+_RANK = re.compile(
+    r"(?<![a-z])(rank|tp|(?<!\d-)mp|ep|consolidated|gpu|worker|shard|part|piece|model(?=\d+-mp\d))[._-]?(\d+)",
+    re.IGNORECASE,
+)
+_CERTAIN_RANK = re.compile(r"(?<![a-z])(?:rank[._-]?|consolidated\.|model(?=\d+-mp\d))(\d+)", re.IGNORECASE)
+_RANK_COUNT = re.compile(r"(?:world_size_|model\d+-mp)(\d{1,6})")
+_STAGE = re.compile(r"(?:(?<![a-z])(?<!zero_)pp[._-]?(?:rank[._-]?)?|mp_rank_\d+_)(\d+)", re.IGNORECASE)
 
 
 def is_index(name: str) -> bool:
@@ -48,8 +55,13 @@ def is_variant(name: str) -> bool:
     return bool(re.search(r"[._](fp16|bf16|fp32|non_ema)[.-]", name))
 
 
+def is_run_state(name: str) -> bool:
+    """Whether the file holds no weights at all, but an optimizer, a scheduler or the like."""
+    return bool(_RUN_STATE.search(name))
+
+
 def is_training_state(name: str) -> bool:
-    return bool(_TRAINING_STATE.search(name))
+    return is_run_state(name) or bool(_EMA.search(name))
 
 
 def shard_of(name: str) -> tuple[str, int] | None:
@@ -61,12 +73,40 @@ def shard_of(name: str) -> tuple[str, int] | None:
 def rank_set(name: str) -> str | None:
     """For `mp_rank_01_model_states.pt`, the name that its fellow pieces share."""
     pattern, count = _RANK.subn(lambda match: match[0].rstrip("0123456789") + "*", name)
-    return pattern if count else None
-
-
-def rank_numbers(name: str) -> list[int]:
-    return [int(number) for _, number in _RANK.findall(name)]
+    return pattern if count and not _is_adapter(name) else None
 
 
 def is_certainly_a_rank(name: str) -> bool:
-    return bool(_CERTAIN_RANK.search(name))
+    return bool(_CERTAIN_RANK.search(name)) and not _is_adapter(name)
+
+
+def _is_adapter(name: str) -> bool:
+    """The rank in `style_lora_rank16` is that of its matrices."""
+    return "lora" in name.lower()
+
+
+def missing_rank(names: list[str]) -> int | None:
+    """The first piece that a set of files lacks, as far as their names tell."""
+    is_certain = is_certainly_a_rank(names[0])
+    if len(names) == 1 and is_certain and any(map(int, _CERTAIN_RANK.findall(names[0]))):
+        return 0
+    columns = [set(map(int, column)) for column in zip(*map(_piece_numbers, names), strict=False)]
+    counts = [len(column) if len(column) > 1 else 0 for column in columns]
+    if is_certain and len(columns) == 1 and (stated := _RANK_COUNT.search(names[0])):
+        counts = [int(stated[1])]
+    for column, count in zip(columns, counts, strict=True):
+        first = 0 if is_certain else min(*column, 1)  # parts may count from one
+        if gaps := set(range(first, first + count)) - column:
+            return min(gaps)
+    return None
+
+
+def _piece_numbers(name: str) -> list[str]:
+    return [number for _, number in _RANK.findall(name)] + _STAGE.findall(name)
+
+
+def are_one_series(names: tuple[str, ...]) -> bool:
+    """Whether the files count along one dimension, and not along stages of a pipeline, which number layers anew."""
+    columns = zip(*(re.findall(r"\d+", re.sub(r"part[._-]?\d+", "", name)) for name in names), strict=False)
+    is_one_stage = len({tuple(_STAGE.findall(name)) for name in names}) == 1
+    return is_one_stage and sum(len(set(column)) > 1 for column in columns) <= 1

@@ -1,6 +1,8 @@
 """A folder of files as one checkpoint."""
 
+import re
 from collections import defaultdict
+from contextlib import suppress
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.keys import natural_order
@@ -10,12 +12,13 @@ from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, FileEntry
 from ckpt_widgets.formats.folder_choice import Candidate, choose
 from ckpt_widgets.formats.location import Location
 from ckpt_widgets.formats.shards import ShardIndex, combine, failed_entry, index_files
-from ckpt_widgets.formats.sidecars import attach_sidecars
+from ckpt_widgets.formats.sidecars import attach_sidecars, read_json
 from ckpt_widgets.formats.single_file import NotACheckpointError
 from ckpt_widgets.formats.table import FOLDER_FORMATS
 
 _DEEPEST_SUBFOLDER = 2
 _MOST_SUBFOLDERS = 256
+_WEIGHTLESS_PART = re.compile(r"scheduler|tokenizer|processor|extractor|guid", re.IGNORECASE)
 
 
 class NoWeightsError(CheckpointError):
@@ -37,7 +40,14 @@ def open_folder(folder: Location, join: ranks.Join | None = None, depth: int = 0
             raise survey.errors[0]
         if not survey.candidates:
             return _open_subfolders(folder, subfolders, join, depth)
+    has_no_weights = all(file_names.is_run_state(candidate.name) for candidate in survey.candidates)
+    if has_no_weights:  # DeepSpeed and FSDP save the weights one level down
+        with suppress(NoWeightsError):
+            return _open_subfolders(folder, subfolders, join, depth)
     contents = choose(survey.candidates, str(folder), may_sample=not folder.is_remote)
+    if has_no_weights:
+        names = listed(candidate.name for candidate in survey.candidates)
+        contents.problems.append(f"{folder} has no weights, going by its file names: only a run's state ({names}).")
     contents.files = sorted(contents.files + survey.other_files, key=lambda entry: natural_order(entry.file))
     contents.problems += [*map(str, survey.errors), *survey.problems]
     if unopened := [entry.name for entry in subfolders[:_MOST_SUBFOLDERS] if _shows_weights(entry)]:
@@ -125,7 +135,8 @@ class _Survey:
         shard = file_names.shard_of(first)
         failed = [entry.file for entry in self.other_files if entry.error and file_names.rank_set(entry.file) == name]
         if len(parts) == 1 and not shard and not (failed and self._join is not None):
-            return Candidate(first, parts[0])
+            has_gap = not file_names.is_training_state(first) and ranks.note_gap(parts[0], [first])
+            return Candidate(first, parts[0], is_incomplete=has_gap)
         shared = ranks.shared_keys(parts)
         are_pieces = file_names.is_certainly_a_rank(first) or 2 * len(shared) > min(len(part.weights) for part in parts)
         if self._join is not None and (shared or failed):
@@ -136,10 +147,13 @@ class _Survey:
             raise ranks.refusal(parts, folder)
         candidate = Candidate(name, combine(parts, folder), is_incomplete=bool(shard and len(parts) < shard[1]))
         if shard and candidate.is_incomplete:
-            candidate.contents.problems.append(
+            candidate.contents.note_absent(
+                name,
                 f"{name} is incomplete: only {len(parts)} of its {shard[1]} shards opened "
-                f"({listed(part.files[0].file for part in parts)}). The rest are missing, or these are stale."
+                f"({listed(part.files[0].file for part in parts)}). The rest are missing, or these are stale.",
             )
+        elif not shard:
+            candidate.is_incomplete = ranks.note_gap(candidate.contents, [part.files[0].file for part in parts])
         return candidate
 
 
@@ -166,23 +180,42 @@ def _open_subfolders(folder: Location, subfolders: list[Location], join: ranks.J
             errors[0]
             if errors
             else NoWeightsError(
-                f"{folder} holds no checkpoint: no file in it has tensors. Open the folder with the weights."
+                f"{folder} holds no checkpoint: no file in it or in the {_DEEPEST_SUBFOLDER} levels below has tensors. "
+                "Open the folder with the weights."
             )
         )
     for name, contents in opened.items():
         for entry in contents.files:
             entry.file = f"{name}/{entry.file}"
     parts = list(opened.values())
-    if len(parts) > 1 and all(map(file_names.is_certainly_a_rank, opened)):
+    if all(map(file_names.is_certainly_a_rank if join is None else file_names.rank_set, opened)):
         if errors or (join is None and ranks.shared_keys(parts)):
             raise errors[0] if errors else ranks.refusal(parts, str(folder))
-        return combine(parts, str(folder)) if join is None else ranks.join_pieces(parts, join, str(folder))
-    whole = _pipeline(opened) if folder.child("model_index.json").is_file() else _last_step(opened, str(folder))
+        if join is not None:
+            return ranks.join_pieces(parts, join, str(folder))
+        whole = combine(parts, str(folder))
+        ranks.note_gap(whole, list(opened))
+        return whole
+    is_pipeline = folder.child("model_index.json").is_file()
+    whole = _pipeline(opened) if is_pipeline else _last_step(opened, str(folder))
     whole.name = str(folder)
     whole.files = [entry for part in parts for entry in part.files]
     whole.stamps = [stamp for part in parts for stamp in part.stamps]
     whole.problems += map(str, errors)
+    for name in _weighted_parts(folder) if is_pipeline else []:
+        if name not in opened:
+            whole.note_absent(name, f"The pipeline is incomplete: {folder} has no readable weights for its {name}.")
     return whole
+
+
+def _weighted_parts(folder: Location) -> list[str]:
+    """The models that a pipeline's index names, each as `[library, class]`."""
+    try:
+        stated = read_json(folder.child("model_index.json").blob())
+    except CheckpointError:
+        return []
+    classes = {name: part[1] for name, part in stated.items() if isinstance(part, list) and len(part) == 2}
+    return [name for name, cls in classes.items() if isinstance(cls, str) and not _WEIGHTLESS_PART.search(name + cls)]
 
 
 def _pipeline(parts: dict[str, Contents]) -> Contents:

@@ -62,6 +62,10 @@ def choose(candidates: list[Candidate], folder: str, *, may_sample: bool) -> Con
             parts.append(other)
             keys.update(other.contents.weights)
     whole = combine([part.contents for part in sorted(parts, key=lambda part: natural_order(part.name))], folder)
+    if best.is_whole and (added := [part.name for part in parts[1:]]):
+        whole.problems.append(
+            f"The tensors of {listed(added)} are counted with those of {best.name}. Open a file to see it alone."
+        )
     for other in others:
         if any(other is part for part in parts):
             continue

@@ -20,6 +20,8 @@ _STEM_HELPERS = (
 )
 _MODULE_HELPERS = ("qzeros", "scales", "g_idx", "biases", "SCB", "scale_weight", "scale")
 _ACTIVATION_HELPERS = ("input_scale", "scale_input", "input_zero_point", "input_global_scale")
+# HQQ and ExLlamaV2 name their packed weights so, and we know no more of them than their helpers.
+_OPAQUE_HELPERS = {"W_q": ("scale", "zero"), "q_weight": ("q_scale", "q_scale_max", "q_groups", "q_invperm", "q_perm")}
 _PACKING_DTYPES = ("int8", "uint8", "int16", "int32", "uint32", "float8", "float4")
 _BIT_WIDTHS = (2, 3, 4, 8)
 _MAX_STATE_BYTES = 4096
@@ -60,6 +62,9 @@ def _bind(key: str, tensors: Mapping[str, TensorRecord], config: Mapping[str, An
         if scales in tensors and len(record.shape) >= 2 and record.dtype == "uint8":
             *rows, blocks, width = record.shape
             return Quantized("mxfp4", {"scales": scales}, (*rows, blocks * width * 2), 4, config)
+    if leaf in _OPAQUE_HELPERS:
+        helpers = {role: name for role in _OPAQUE_HELPERS[leaf] if (name := module + dot + role) in tensors}
+        return Quantized("packed", helpers, None) if helpers else None
     stem = key.removesuffix("_packed")
     helpers = {suffix[1:]: name for suffix in _STEM_HELPERS if (name := stem + suffix) in tensors}
     if leaf in ("weight", "qweight", "weight_packed"):

@@ -38,13 +38,21 @@ def refusal(parts: Sequence[Contents], folder: str) -> CheckpointError:
 
 
 def join_pieces(parts: Sequence[Contents], join: Join, folder: str) -> Contents:
-    _check_ranks([part.files[0].file for part in parts], folder)
-    pieces: dict[str, list[TensorRecord]] = {}
+    if (gap := file_names.missing_rank([part.files[0].file for part in parts])) is not None:
+        raise CheckpointError(f"{folder} lacks the piece of rank {gap}. Get it, then join the pieces.")
+    pieces: dict[str, dict[str, TensorRecord]] = {}
     for part in parts:
         for key, record in part.weights.items():
-            pieces.setdefault(key, []).append(record)
+            pieces.setdefault(key, {})[part.files[0].file] = record
     axes = join if isinstance(join, Mapping) else {"*": join}
-    tensors = {key: _join(key, records, axes, folder) for key, records in pieces.items()}
+    tensors = {key: _join(key, list(records.values()), axes, folder) for key, records in pieces.items()}
+    joined = {tuple(held): key for key, held in pieces.items() if tensors[key].shape != next(iter(held.values())).shape}
+    for names, key in joined.items():
+        if not file_names.are_one_series(names):
+            raise CheckpointError(
+                f"{listed(names)} of {folder} all hold {key}, but are not one series of ranks: pipeline stages, "
+                "replicas and steps repeat a key without being its pieces. Put each series in a folder of its own."
+            )
     whole = Contents({next(iter(parts[0].groups)): tensors}, parts[0].meta, name=folder)
     for part in parts:
         whole.problems += part.problems
@@ -54,13 +62,11 @@ def join_pieces(parts: Sequence[Contents], join: Join, folder: str) -> Contents:
     return whole
 
 
-def _check_ranks(names: list[str], folder: str) -> None:
-    numbers = [file_names.rank_numbers(name) for name in names]
-    for column in map(set, zip(*numbers, strict=False)):
-        # Parts may count from one; ranks count from zero.
-        first = 0 if file_names.is_certainly_a_rank(names[0]) else min(*column, 1)
-        if len(column) > 1 and (gaps := set(range(first, first + len(column))) - column):
-            raise CheckpointError(f"{folder} lacks the piece of rank {min(gaps)}. Get it, then join the pieces.")
+def note_gap(contents: Contents, names: list[str]) -> bool:
+    """Whether the names show that a piece is absent. If so, `contents` says it."""
+    if (gap := file_names.missing_rank(names)) is not None:
+        contents.note_absent(f"piece {gap}", f"The model is incomplete: {listed(names)} came without piece {gap}.")
+    return gap is not None
 
 
 def _join(key: str, pieces: list[TensorRecord], axes: Mapping[str, int | None], folder: str) -> TensorRecord:

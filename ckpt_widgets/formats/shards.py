@@ -106,6 +106,8 @@ class ShardIndex:
         whole.problems += [str(error) for error in errors.values()]
         if whole.weights.keys() != self.weight_map.keys():
             whole.problems += self._disagreements(whole.weights)
+            if not errors and self.weight_map.keys() - whole.weights.keys():
+                whole.files.append(FileEntry(self.location.name, error="It names keys that no shard holds."))
         return whole
 
     def _drop_misplaced(self, parts: Mapping[str, Contents]) -> None:

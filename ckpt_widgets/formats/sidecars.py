@@ -50,14 +50,14 @@ def attach_model_config(contents: Contents, model: Any) -> None:
     sources = {"config.json": config if hasattr(config, "to_json_string") else model}
     sources["generation_config.json"] = getattr(model, "generation_config", None)
     for name, source in sources.items():
-        if callable(getattr(source, "to_json_string", None)):
-            contents.sidecars[name] = json.loads(source.to_json_string())
+        if callable(as_json := getattr(source, "to_json_string", None)):
+            contents.sidecars[name] = json.loads(as_json())
     adapters = getattr(model, "peft_config", None)
     if isinstance(adapters, dict) and len(adapters) == 1:
         settings = next(iter(adapters.values())).to_dict()
         contents.sidecars["adapter_config.json"] = json.loads(json.dumps(settings, default=_plain_setting))
     elif "config.json" in contents.sidecars and hasattr(config, "architectures"):
-        contents.sidecars["config.json"]["architectures"] = [type(model).__name__]
+        contents.sidecars["config.json"]["architectures"] = [type(getattr(model, "_orig_mod", model)).__name__]
     _show_in_meta(contents)
 
 

@@ -47,3 +47,9 @@ def test_kinds_agree_with_layer_classes(name):
 def test_a_bias_in_a_sequential_follows_its_own_weight():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.GroupNorm(2, 4), torch.nn.Linear(4, 4))
     assert cw.Checkpoint(model).frame["kind"].tolist() == ["convolution"] * 2 + ["normalization"] * 2 + ["other"] * 2
+
+
+@pytest.mark.parametrize("name", ["weight_norm", "spectral_norm"])
+def test_a_parametrized_layer_keeps_its_kind(name):
+    layer = getattr(torch.nn.utils.parametrizations, name)(torch.nn.Conv1d(3, 4, 3))
+    assert set(cw.Checkpoint(torch.nn.Sequential(layer)).frame["kind"]) == {"convolution"}

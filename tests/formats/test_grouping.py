@@ -64,3 +64,34 @@ def test_keys_that_flatten_alike_are_both_kept(open_tree):
     checkpoint = open_tree({"a.b": torch.ones(1), "a": {"b": torch.zeros(1)}})
     assert [float(tensor) for tensor in checkpoint.values()] == [1, 0]
     assert "flatten to a.b" in checkpoint.problems[0]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        {"model": None, "ema": WEIGHTS, "best_fitness": torch.ones(1), "optimizer": OPTIMIZER},
+        {"generator": WEIGHTS, "optimizer": OPTIMIZER, "loss": torch.tensor(0.5), "rng_state": torch.ones(9)},
+        {"netG": WEIGHTS, "optG": OPTIMIZER},
+        {"state": WEIGHTS, "history": {"loss": [torch.tensor(0.5)]}, "epoch": 1},
+        {"state_dict": WEIGHTS, "val.loss": torch.tensor(0.5), "pos_weight": torch.ones(3), "epoch": 1},
+        {"checkpoint": {"model": WEIGHTS, "optimizer": OPTIMIZER}},
+    ],
+)
+def test_the_state_of_a_run_is_never_taken_for_weights(open_tree, run):
+    assert list(open_tree(run)) == list(WEIGHTS)
+
+
+def test_an_optimizer_at_any_depth_is_not_counted(open_tree):
+    for tree, path in (((WEIGHTS, OPTIMIZER), "1"), ({"g": {"model": WEIGHTS, "adam": OPTIMIZER}}, "g.adam")):
+        checkpoint = open_tree(tree)
+        assert len(checkpoint) == len(WEIGHTS) and list(checkpoint.groups[path]) == ["state.0.exp_avg"]
+
+
+def test_a_learnt_scalar_stays_with_its_model(open_tree):
+    assert "logit_scale" in open_tree({"encoder": WEIGHTS, "logit_scale": torch.tensor(2.0), "epoch": 1})
+
+
+@pytest.mark.parametrize("spelling", ["net_ema.conv.weight", "ema.ema_model.conv.weight", "ema.shadow_params.0"])
+def test_averaged_copies_of_wrapper_libraries_are_not_counted(open_tree, spelling):
+    checkpoint = open_tree({"state_dict": {"net.conv.weight": torch.ones(2, 2), spelling: torch.zeros(2, 2)}})
+    assert list(checkpoint) == ["net.conv.weight"] and len(checkpoint.groups["ema"]) == 1

@@ -94,3 +94,8 @@ def test_an_unknown_packing_counts_stored_elements_and_is_not_dequantized():
 
 def test_a_plain_scale_is_no_helper():
     assert cw.Checkpoint({"norm.weight": torch.ones(4), "norm.scale": torch.ones(4)}).frame["params"].sum() == 8
+
+
+def test_a_packing_known_only_by_name_is_counted_as_stored_elements():
+    checkpoint = cw.Checkpoint({"fc.W_q": torch.ones(4, 8, dtype=torch.uint8), "fc.scale": torch.ones(8)})
+    assert checkpoint.frame["params"].tolist() == [32, 0] and "stored elements" in checkpoint.problems[0]
