@@ -8,6 +8,8 @@ from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.mapping.conversion import Conversion, convert
+from ckpt_widgets.mapping.ops.base import Call, Dequantize
+from ckpt_widgets.mapping.ops.numeric import Elementwise
 from ckpt_widgets.mapping.planner import Planner
 from ckpt_widgets.mapping.verify.frameworks import Runner
 from ckpt_widgets.mapping.verify.pairing import match_names, pair_layers
@@ -20,7 +22,7 @@ _SINGLE_PRECISION_TOLERANCE = 1e-4
 
 
 class Bench:
-    """Use it while the runner's weights are due to be restored: each trial loads others."""
+    """Try rules while the runner's weights are due to be restored: each trial loads others."""
 
     def __init__(
         self, planner: Planner, reference: Recording, runner: Runner, inputs: Any, tolerance: float | None
@@ -30,6 +32,7 @@ class Bench:
         self._planner, self._reference, self._runner, self._inputs = planner, reference, runner, inputs
         self._target = Checkpoint(runner.model)
         self._target_weights = describe_weights(self._target)
+        self._may_be_rounded = planner.hooks.transfer is not None
         self._source_names = self._find_source_weights()
         self._tolerance = tolerance
         self._called: set[str] | None = None
@@ -47,10 +50,17 @@ class Bench:
             for key, name in names.items()
         }
         pairs = pair_layers(links, self._reference.weights, self._reference.calls, self._target_weights, self._called)
-        weights = [*self._reference.weights.values(), *self._target_weights.values(), *conversion.records.values()]
-        usual = max(_TOLERANCES.get(weight.dtype, _SINGLE_PRECISION_TOLERANCE) for weight in weights)
-        tolerance = usual if self._tolerance is None else self._tolerance
+        tolerance = self._usual_tolerance(text, conversion) if self._tolerance is None else self._tolerance
         return run_trial(self._runner, self._inputs, self._reference, pairs, tolerance, isolate=isolate)
+
+    def _usual_tolerance(self, text: str, conversion: Conversion) -> float:
+        """By the dtypes that the models compute in, and by those of their weights unless these are only moved."""
+        weights: list[Any] = [*Checkpoint(self._runner.model).records.values()]
+        ops = [op for rule in self._planner.parse(text) for op in rule.ops]
+        if self._may_be_rounded or any(isinstance(op, Elementwise | Call | Dequantize) for op in ops):
+            weights += [*self._reference.weights.values(), *self._target_weights.values(), *conversion.records.values()]
+        dtypes = self._reference.dtypes() | {weight.dtype for weight in weights}
+        return max(_TOLERANCES.get(dtype, _SINGLE_PRECISION_TOLERANCE) for dtype in dtypes)
 
     def _load(self, conversion: Conversion) -> dict[str, str]:
         names, own = match_names(conversion.records, self._target.records), self._target.records
@@ -74,6 +84,7 @@ class Bench:
         own = self._target.records
         filled = {own[name].identity or name for name in names.values()}
         if unfilled := [name for name, record in own.items() if (record.identity or name) not in filled]:
+            self._may_be_rounded = True
             self.notes.append(f"The rules do not fill {listed(unfilled)}; the target model's own values were used.")
         if unused := [key for key in conversion.records if key not in names]:
             self.notes.append(f"The target model has no place for {counted(len(unused), 'key')}: {listed(unused)}.")
@@ -93,4 +104,6 @@ class Bench:
             if weight.fingerprint and not weight.tied_to:
                 holders.setdefault(weight.fingerprint, []).append(name)
         by_value = {key: found[0] for key in records if len(found := holders.get(prints[key], [])) == 1}
-        return by_value | names
+        found_names = by_value | names
+        self._may_be_rounded |= bool(differing) or not found_names
+        return found_names

@@ -15,6 +15,8 @@ from ckpt_widgets.core.errors import CheckpointError
 # (layer's name, its first tensor in or out) -> values to use in its place, or None
 Watcher = Callable[[str, np.ndarray | None], np.ndarray | None]
 
+_MOST_WIDENED_VALUES = 2**30  # their copies take 4 GB
+
 
 class Runner(ABC):
     def __init__(self, model: Any) -> None:
@@ -51,6 +53,20 @@ class Runner(ABC):
         finally:
             self.load(saved)
 
+    @contextmanager
+    def widened(self, inputs: Any) -> Iterator[None]:
+        """Compute in float32 if the model can, since the noise of half precision hides faults and mimics others."""
+        with ExitStack() as undo:
+            try:
+                if self._widen(undo):
+                    self.run(inputs, lambda *_: None, lambda *_: None)
+            except Exception:  # a dtype fixed in its code, or no memory: it runs as it is
+                undo.close()
+            yield
+
+    def _widen(self, undo: ExitStack) -> bool:
+        return False
+
     def run(self, inputs: Any, on_input: Watcher, on_output: Watcher) -> list[np.ndarray]:
         """One pass in evaluation mode. `inputs` holds arrays: a tuple of arguments or a dict of keywords."""
         layers = self.layers()
@@ -73,7 +89,7 @@ class Runner(ABC):
             if replacement is None or not (value is first or type(value) is tuple):
                 return None
             tensor = self.to_tensor(replacement, like=first)
-            return tensor if value is first else tuple(tensor if item is first else item for item in value)
+            return tuple(tensor if item is first else item for item in value) if type(value) is tuple else tensor
 
         return lambda _, arguments: watch(on_input, arguments), lambda _, __, result: watch(on_output, result)
 
@@ -126,6 +142,20 @@ class TorchRunner(Runner):
             if not self._is_meta:
                 stack.enter_context(super().weights_restored())
             yield
+
+    def _widen(self, undo: ExitStack) -> bool:
+        torch = self._torch
+        tensors = (*self.model.parameters(), *self.model.buffers())
+        halves = [each for each in tensors if each.dtype in (torch.float16, torch.bfloat16)]
+        # A table that is in no checkpoint, such as rotary frequencies, stays rounded however it is widened.
+        saved = set(map(id, self.model.state_dict(keep_vars=True).values()))
+        is_plain = all(id(each) in saved and type(each) in (torch.Tensor, torch.nn.Parameter) for each in halves)
+        if self._is_meta or not is_plain or sum(each.numel() for each in halves) > _MOST_WIDENED_VALUES:
+            return False
+        for tensor in halves:
+            undo.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = tensor.data.float()
+        return bool(halves)
 
     @contextmanager
     def _inference(self) -> Iterator[None]:

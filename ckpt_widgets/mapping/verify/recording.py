@@ -47,6 +47,11 @@ class Recording:
     calls: dict[str, list[Call]]
     weights: dict[str, Weight]
 
+    def dtypes(self) -> set[str]:
+        """Those that the model computed in."""
+        results = [*self.outputs, *(call.output for made in self.calls.values() for call in made)]
+        return {result.dtype.name for result in results if result is not None}
+
 
 class _Description(msgspec.Struct):
     """The stored form, version 1. Strings name tensors of the file. docs/verify.md describes it."""
@@ -60,7 +65,8 @@ class _Description(msgspec.Struct):
 
 def record_outputs(model: Any, example_inputs: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     """Run a model and save what each layer took and gave. `Converter.verify` takes the file in the model's place."""
-    recording, arrays = record(model, example_inputs), {}
+    recording = record(model, example_inputs)
+    arrays: dict[str, np.ndarray] = {}
 
     def name(value: Any) -> Any:
         if value is not None:
@@ -77,7 +83,9 @@ def record_outputs(model: Any, example_inputs: Any, path: str | os.PathLike[str]
             f"The inputs cannot be saved in {path} ({error}). Use tensors and plain values."
         ) from error
     tensors = Checkpoint(arrays).records
-    export_tensors(tensors, path, format="safetensors", metadata=metadata, overwrite=overwrite, progress=False)
+    export_tensors(
+        tensors, path, format="safetensors", as_file=True, metadata=metadata, overwrite=overwrite, progress=False
+    )
     return Path(path)
 
 
@@ -110,11 +118,12 @@ def record(model: Any, example_inputs: Any) -> Recording:
     calls: dict[str, list[Call]] = defaultdict(list)
     entered: list[np.ndarray | None] = []
     try:
-        outputs = runner.run(
-            inputs,
-            lambda _, value: entered.append(value),
-            lambda layer, value: calls[layer].append(Call(entered.pop(), value)),
-        )
+        with runner.widened(inputs):
+            outputs = runner.run(
+                inputs,
+                lambda _, value: entered.append(value),
+                lambda layer, value: calls[layer].append(Call(entered.pop(), value)),
+            )
     except CheckpointError:
         raise
     except Exception as error:

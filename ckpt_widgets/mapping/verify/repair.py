@@ -48,8 +48,12 @@ def _mend_first(converter: Converter, bench: Bench, current: Repair) -> Repair |
     keys = [
         bench.keys[key] for step in reversed(suspects(current.trial)) for key in step.pair.keys if key in bench.keys
     ]
+    # A parameter of the model itself, or of a layer with no counterpart, is in no step.
+    compared = {key for step in current.trial.steps for key in step.pair.keys}
+    unseen = [key for name, key in bench.keys.items() if name not in compared]
+    alternatives = [each for group in (keys, unseen) if group for each in alternatives_for_keys(converter, group)]
     best = current
-    for alternative in alternatives_for_keys(converter, keys)[:_MOST_TRIALS_A_FAULT]:
+    for alternative in alternatives[:_MOST_TRIALS_A_FAULT]:
         try:
             trial = bench.try_rules(alternative.text)
         except CheckpointError:

@@ -32,8 +32,8 @@ def verify(
     reference = load_recording(source_model) if is_recorded else record(source_model, example_inputs)
     given = example_inputs if target_inputs is None else target_inputs
     inputs = reference.inputs if given is None else portable_inputs(given)
-    with runner.weights_restored():
-        bench = Bench(planner_of(converter), reference, runner, inputs, tolerance)
+    bench = Bench(planner_of(converter), reference, runner, inputs, tolerance)
+    with runner.weights_restored(), runner.widened(inputs):
         trial = bench.try_rules(converter.rules, isolate=isolate)
         if trial.output_error is None and all(step.error is None for step in trial.steps):
             raise CheckpointError(
@@ -44,16 +44,23 @@ def verify(
         mended = None
         if repair and not trial.ok and converter.target is not None:
             mended = find_repair(converter, bench, bench.try_rules(converter.rules) if isolate else trial)
-    position = trial.first_divergence
+    position, verdict, counts = trial.first_divergence, _verdict(trial), plan_of(converter).counts
+    # A target that holds the right weights already would agree under any rules.
+    is_unproven = trial.ok and bool(counts["missing"] and counts["unexpected"])
+    if is_unproven:
+        verdict = [
+            f"The mapped layers agree, but the port is incomplete: {counted(counts['missing'], 'key')} of the target "
+            f"kept its own values, while {counts['unexpected']:,} of the source went unused. Map those, or drop them."
+        ]
     return Verification(
-        ok=trial.ok,
+        ok=trial.ok and not is_unproven,
         first_divergence=None if position is None else trial.steps[position].layer,
         suspects=tuple(dict.fromkeys(step.layer for step in suspects(trial))),
         proposal=mended.rules if mended else None,
         output_error=trial.output_error,
         tolerance=trial.tolerance,
         frame=frame,
-        notes=(*_verdict(trial), *_proposal(converter.rules, mended), *bench.notes),
+        notes=(*verdict, *_proposal(converter.rules, mended), *bench.notes),
     )
 
 

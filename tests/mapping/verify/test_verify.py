@@ -176,3 +176,36 @@ def test_fused_projections_and_experts_of_real_models_agree(tmp_path):
     assert report.first_divergence == "model.layers.0.mlp.down_proj" and "{gate,up}" in report.proposal
     report = cw.Converter(mixtral, mixtral, "1.mlp.experts.down_proj | scale 2").verify(mixtral, mixtral, TOKENS)
     assert report.first_divergence == "model.layers.1.mlp.experts"
+
+
+@pytest.mark.parametrize("source_dtype", [torch.float32, torch.bfloat16])
+def test_half_precision_does_not_hide_a_fault_in_small_weights(models, source_dtype):
+    for parameter in models[0].parameters():
+        nn.init.normal_(parameter, std=0.2)
+    source, target = models[0].to(source_dtype), models[1].bfloat16()
+    before = copy.deepcopy(target.state_dict())
+    assert cw.Converter(source, target, RULES).verify(source, target, TOKENS).ok
+    report = cw.Converter(source, target, RULES.replace("{q,k,v}", "{k,q,v}")).verify(source, target, TOKENS)
+    assert report.first_divergence == "blocks.0.attn.out" and report.tolerance == 1e-4
+    torch.testing.assert_close(target.state_dict(), before, rtol=0, atol=0)
+    assert source.embed.weight.dtype == source_dtype and target.head.weight is target.embed.weight
+
+
+def test_rounding_that_cannot_be_undone_is_no_fault(models):
+    source, target = models[0], models[1].bfloat16()
+    assert cw.Converter(source, target, RULES + "weight | cast bfloat16").verify(source, target, TOKENS).ok
+    rounded = copy.deepcopy(source).bfloat16()
+    assert cw.Converter(source, target, RULES).verify(rounded, target, TOKENS).ok
+    target.embed.register_forward_hook(lambda _, __, result: result.bfloat16())  # it cannot run in float32
+    assert cw.Converter(source, target, RULES).verify(source, target, TOKENS).ok
+
+
+def test_a_target_that_is_loaded_already_does_not_prove_partial_rules(models):
+    models[1].load_state_dict(cw.Converter(*models, RULES).state_dict())
+    report = cw.Converter(*models, "").verify(*models, TOKENS)
+    assert not report and "incomplete" in report.notes[0]
+
+
+def test_a_recording_is_a_file_whatever_its_name(models, tmp_path):
+    path = cw.record_outputs(models[0], TOKENS, tmp_path / "outputs")
+    assert path.is_file() and cw.Converter(*models, RULES).verify(path, models[1]).ok
