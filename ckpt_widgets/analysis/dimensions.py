@@ -34,7 +34,7 @@ _PATTERNS = [
         (r"experts\.gate_up_proj(\.weight)?", "E 2I H"),
         (rf"(experts\.)?{_GATE_UP}(\.weight)?", "E I H"),
         (rf"(experts\.)?{_DOWN}(\.weight)?", "E H I"),
-        (rf"(mlp|experts\.#)\.{_GATE_UP}\.weight|intermediate\.dense\.weight", "I H"),
+        (rf"(mlp|experts\.#)\.{_GATE_UP}\.weight|(?<!_)intermediate\.dense\.weight", "I H"),
         (rf"(mlp|experts\.#)\.{_DOWN}\.weight", "H I"),
         (r"mlp\.gate_up_proj\.weight", "2I H"),
         (r"(mlp|moe)\.(gate|router)\.weight", "E H"),

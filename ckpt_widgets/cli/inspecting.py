@@ -56,11 +56,13 @@ def check(options: Namespace) -> Outcome:
     checkpoint = source_of(options)
     with progress_bar("scanning") as progress:
         found = findings(checkpoint, progress=progress)
-    dimensions = check_dimensions(checkpoint)
-    problems = [*checkpoint.problems, *(row.message for row in dimensions.itertuples() if not row.ok)]
+    misfits = check_dimensions(checkpoint).query("not ok")[["tensors", "message"]]
+    problems = [*checkpoint.problems, *(f"{key}: {text}".removeprefix(": ") for key, text in misfits.to_numpy())]
     has_errors = (found["severity"] == "error").any() or checkpoint.files["error"].notna().any()
     fails = has_errors or (options.strict and (found["alarm"].any() or problems))
     summary = summarize_findings(found)
+    if problems:
+        summary = f"{counted(len(problems), 'problem')} with the files or shapes. In the values: {summary}"
     lines = [*table(found[["severity", "key", "message"]]), *(f"problem: {each}" for each in problems), summary]
     return Outcome(lines, {"summary": summary, "problems": problems}, found, FOUND if fails else OK)
 

@@ -34,6 +34,8 @@ class Outcome:
         elif options.csv and rows is not None:
             cells = ([_spreadsheet_cell(value) for value in row] for row in rows.itertuples(index=False))
             csv.writer(sys.stdout, lineterminator="\n").writerows([rows.columns, *cells])
+            for problem in self.facts.get("problems", ()):
+                print(f"problem: {printable(problem)}", file=sys.stderr)
         else:
             encoding = sys.stdout.encoding or "utf-8"
             for line in self.lines:

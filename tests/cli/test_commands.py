@@ -108,3 +108,9 @@ def test_a_closed_pipe_ends_quietly():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_check_names_the_tensor_whose_shape_is_not_as_stated(run, tmp_path):
+    save_file({"input_layernorm.weight": torch.ones(4)}, tmp_path / "odd", {"hidden_size": "8"})
+    status, text = run("check", tmp_path / "odd", "--strict")
+    assert status == 1 and "problem: input_layernorm.weight: Axis 0" in text and "1 problem with" in text
