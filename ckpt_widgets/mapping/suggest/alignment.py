@@ -37,9 +37,7 @@ class Alignment:
             if done and len(self.matches) == before:
                 break
         # Where the trees fit only in shreds, the order of the files is the better guide.
-        shreds = sum(
-            source.reading in (CUT, NESTED) or target.reading in (CUT, NESTED) for source, target in self.matches
-        )
+        shreds = sum(map(_is_shred, self.matches[sure:]))
         if in_order and (
             shreds > _MOST_SHREDS or len(self._taken - taken) < 2 * sum(match[0].count for match in in_order)
         ):
@@ -138,7 +136,7 @@ class Alignment:
         )
         while True:
             is_free = [[self._taken.isdisjoint(s.members) for s in side] for side in (scores.rows, scores.columns)]
-            is_open = np.outer(*is_free) & is_possible
+            is_open = np.outer(is_free[0], is_free[1]) & is_possible
             if not is_open.any():
                 return
             total = (
@@ -154,6 +152,12 @@ class Alignment:
         shared = {series.sizes for series in rows} & {series.sizes for series in columns}
         rows, columns = ([series for series in side if series.sizes in shared] for side in (rows, columns))
         return Scores(*self.sides, rows, columns) if 0 < len(rows) * len(columns) <= _MOST_CELLS else None
+
+
+def _is_shred(match: Match) -> bool:
+    source, target = match
+    is_nameless = source.count == 1 and source.meaning.ideas.isdisjoint(target.meaning.ideas)
+    return is_nameless or bool({source.reading, target.reading} & {CUT, NESTED})
 
 
 def _best_first(total: np.ndarray, chosen: np.ndarray) -> list[tuple[int, int]]:

@@ -55,8 +55,8 @@ def _borne_out(matcher: ValueMatcher, link: Link, sibling: Link | None) -> list[
         if recipes.gives(ops, matcher.cells(0, sources), matcher.cells(1, targets)):
             says_nothing = sibling is None and all(map(matcher.is_constant, flat(targets)))
             return [Link(sources, targets, ops, link.grounds if says_nothing else PROVEN)]
-    sources, targets = flat(link.sources), flat(link.targets)
-    return matcher.link(sources[0], targets[0]) if len(sources) == len(targets) == 1 else []
+    ours, theirs = flat(link.sources), flat(link.targets)
+    return matcher.link(ours[0], theirs[0]) if len(ours) == len(theirs) == 1 else []
 
 
 def _readings(matcher: ValueMatcher, link: Link, sibling: Link | None) -> Iterator[tuple[Keys, Keys, recipes.Ops]]:

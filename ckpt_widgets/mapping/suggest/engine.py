@@ -52,7 +52,7 @@ def config_of(planner: Planner) -> dict[str, Any]:
     """What both sides' configs say, the source's first."""
     config: dict[str, Any] = {}
     for checkpoint, model in ((planner.target, planner.target_object), (planner.source, planner.source_object)):
-        live = getattr(getattr(model, "config", None), "to_dict", dict)()
+        live: dict[str, Any] = getattr(getattr(model, "config", None), "to_dict", dict)()
         stored = checkpoint.contents.sidecars.get("config.json", {}) if checkpoint else {}
         config |= {**stored, **live}
     return config

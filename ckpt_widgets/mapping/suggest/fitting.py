@@ -10,7 +10,7 @@ from ckpt_widgets.core.strides import Shape
 
 TRANSPOSE = "transpose"
 # Kernels with channels last against channels first, either way, and images' likewise.
-_USUAL_PERMUTATIONS = {
+_USUAL_PERMUTATIONS: dict[int, list[Shape]] = {
     3: [(2, 1, 0), (1, 0, 2), (1, 2, 0), (2, 0, 1)],
     4: [(3, 2, 0, 1), (2, 3, 1, 0), (0, 2, 3, 1), (0, 3, 1, 2), (1, 0, 2, 3), (2, 3, 0, 1)],
     5: [(4, 3, 0, 1, 2), (2, 3, 4, 1, 0), (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)],

@@ -39,13 +39,20 @@ def for_leftovers(links: list[Link], source: Records, target: Records, tied: Col
             "It would be in the way." if doubt else "The target has no such buffer; a model computes it for itself."
         )
         found.append(single(key, key, _DROP, Grounds(STRUCTURE, reason, 0.5 if doubt else 0.95, doubt)))
-    if len(filled) < len(target) and (embedding := embedding_of(target)) in filled:
-        lacking = [key for key in heads(target) if key not in filled and key not in tied]
-        if embedding and lacking and target[lacking[0]].shape == target[embedding].shape:
-            reason = "The source has no head, and its embedding has the head's shape."
-            grounds = Grounds(STRUCTURE, reason, 0.6, "assumes that the head is tied to the embedding")
-            found.append(single(embedding, lacking[0], ("copy",), grounds, COPY))
-    return found + list(_shared_by_blocks(target, filled, tied) if len(filled) < len(target) else ())
+    if len(filled) < len(target):
+        found += [*_shared_embedding(target, filled, tied), *_shared_by_blocks(target, filled, tied)]
+    return found
+
+
+def _shared_embedding(target: Records, filled: set[str], tied: Collection[str]) -> Iterator[Link]:
+    """A checkpoint saves a tied embedding once; the target may have it as a head, and in its encoder and decoder."""
+    if embedding := embedding_of({key: record for key, record in target.items() if key in filled}):
+        lacking = [key for key, record in target.items() if record.shape == target[embedding].shape]
+        lacking = [key for key in lacking if key not in filled and key not in tied]
+        if copies := tuple((key,) for key in lacking if heads([key]) or embedding_of({key: target[key]})):
+            reason = "The source has no such key, and its embedding has that shape."
+            grounds = Grounds(STRUCTURE, reason, 0.6, "assumes that these are tied to the embedding")
+            yield Link(((embedding,),), copies, ("copy",), grounds, COPY)
 
 
 def _shared_by_blocks(target: Records, filled: set[str], tied: Collection[str]) -> Iterator[Link]:

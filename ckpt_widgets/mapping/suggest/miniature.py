@@ -32,7 +32,7 @@ def miniature(planner: Planner) -> Planner | None:
             if is_stack and record.shape not in theirs and (len(record.shape) > 2 or record.shape[::-1] not in theirs):
                 records[key] = record.narrow(0, 0, _KEPT)
         checkpoints.append(Checkpoint(replace(side.checkpoint.contents, groups={side.checkpoint.group: records})))
-    small = Planner(*checkpoints, planner.hooks)
+    small = Planner(checkpoints[0], checkpoints[1], planner.hooks)
     small.source_object, small.target_object = planner.source_object, planner.target_object
     return small
 

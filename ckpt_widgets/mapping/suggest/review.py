@@ -1,5 +1,6 @@
 """A second look at the matches, all together: exchanges partners where that is better, and says what stays in doubt."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +29,8 @@ _BY_CALLS, _BY_NUMBERS, _BY_NORM_NAMES, _BY_NAMES, _BY_FILE = 1.0, 0.7, 0.65, 0.
 _CLEAR_LEAD = 0.6
 _CLEAR_NAMES = 0.3
 _CLEAR_NEIGHBOURS = 0.4
+_ALIKE_NAMES = 0.5
+_MOST_SHREDS = 2
 _ODD_LAYOUT = 0.4
 _MOST_MATCHES = 3000
 _NO_FIT = -100.0
@@ -71,6 +74,8 @@ class _Review:
         self._scores = Scores(*self._sides, rows, columns)
         self._neighbours = self._scores.neighbours(anchors + anchors_of(matches), without_own=True)
         self._near = self._neighbours.agreement()
+        if len(matches) == 2 and not anchors:  # each has only the other, who cannot be both witness and rival
+            self._near[:2, :2] = self._near.diagonal()[:2].mean()
         self._base = np.maximum(self._scores.base - self._oddness(), _NO_FIT)
         self._total = self._base + NEIGHBOUR_WEIGHT * self._near
         self._orders = [_orders(self._sides[side], [match[side] for match in matches]) for side in (0, 1)]
@@ -154,6 +159,10 @@ class _Review:
             return "the repeats are numbered differently, and their shapes do not tell which is which", False
         if is_staged(source) and _stages(source) != _stages(target) and _stages(source) not in self._lopsided:
             return "the stages are alike in size, so they could be counted from the other end", False
+        is_torn = not self._torn.isdisjoint((source.template, target.template))
+        is_alike = self._scores.own_name[at, at] >= _ALIKE_NAMES and source.meaning.ideas & target.meaning.ideas
+        if is_torn and not is_alike and not _are_namesakes(self.matches[at]):
+            return "other layers of this name fit only here and there", False
         is_vouched = used_calls or (
             self._is_complete and self._near[at, at] > 0.6 and "." in source.label + target.label
         )
@@ -175,6 +184,12 @@ class _Review:
     def _name_contrast(self, at: int, other: int) -> float:
         """From -1 to 1: whether what tells two sources apart is also what tells their targets apart."""
         return cosine(*(side[at] - side[other] for side in self._dense_names))
+
+    @cached_property
+    def _torn(self) -> set[str]:
+        """The templates whose layers were matched in many small cuts."""
+        shreds = Counter(series.template for match in self.matches for series in match if series.reading == CUT)
+        return {template for template, count in shreds.items() if count > _MOST_SHREDS}
 
     @cached_property
     def _lopsided(self) -> set[str]:

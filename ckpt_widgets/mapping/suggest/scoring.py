@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import log2, prod
+from typing import TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -14,6 +15,7 @@ from ckpt_widgets.mapping.suggest.series import CUT, IN_ORDER, NESTED, REVERSED,
 from ckpt_widgets.mapping.suggest.units import BIAS, Unit
 from ckpt_widgets.mapping.suggest.vocabulary import ROLES
 
+_T = TypeVar("_T")
 Match = tuple[Series, Series]
 Anchor = tuple[Unit, Unit]  # two units known to go together
 
@@ -190,8 +192,8 @@ def _is_counter(side: Side, series: Series) -> bool:
     return side.records[next(iter(series.first.keys.values()))].dtype in ("int64", "bool")
 
 
-def _codes(ours: Sequence[object], theirs: Sequence[object]) -> tuple[list[object], np.ndarray, np.ndarray]:
-    known: dict[object, int] = {}
+def _codes(ours: Sequence[_T], theirs: Sequence[_T]) -> tuple[list[_T], np.ndarray, np.ndarray]:
+    known: dict[_T, int] = {}
     first, second = ([known.setdefault(thing, len(known)) for thing in side] for side in (ours, theirs))
     return list(known), np.array(first, np.intp), np.array(second, np.intp)
 
@@ -204,7 +206,7 @@ def _equal(ours: Sequence[object], theirs: Sequence[object]) -> np.ndarray:
 def _clash(ours: Sequence[frozenset[str]], theirs: Sequence[frozenset[str]]) -> np.ndarray:
     """Where both say something, and nothing in common."""
     sets, first, second = _codes(ours, theirs)
-    table = np.array([[bool(a and b and not a & b) for b in sets] for a in sets])  # type: ignore[operator]
+    table = np.array([[bool(a and b and not a & b) for b in sets] for a in sets])
     return table[np.ix_(first, second)]
 
 

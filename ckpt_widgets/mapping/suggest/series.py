@@ -135,7 +135,7 @@ class Readings:
         for template, units in families.items():
             varying = self._varying[template]
             few = [at for at in varying if len({unit.numbers[at] for unit in units}) <= 2 * _MOST_NAMES]
-            choices = {(at,) for at in few} | {(at, few[-1]) for at in few[:-1]}
+            choices: set[tuple[int, ...]] = {(at,) for at in few} | {(at, few[-1]) for at in few[:-1]}
             if len(units) <= _MOST_SINGLES:
                 choices.add(varying)
             found += [part for fixed in sorted(choices) for part in self._split(template, units, fixed)]
@@ -216,14 +216,14 @@ def stacks(found: list[Series]) -> list[Series]:
 
 def fusions(found: list[Series], wanted: set[int]) -> list[Series]:
     """Siblings read as one tensor, where their first repeat together has a size in `wanted`."""
-    siblings: dict[Hashable, list[Series]] = defaultdict(list)
+    siblings: dict[tuple[str, str | None, Hashable], list[Series]] = defaultdict(list)
     for series in found:
         segments, kind = series.label.split("."), (series.indices, series.depth, len(series.first.shape))
         siblings[series.block, None, kind].append(series)
         for at in range(max(len(segments) - 3, 0), len(segments)):
             siblings[".".join(segments[:at]), ".".join(segments[at + 1 :]), kind].append(series)
     fused: dict[frozenset[Series], Series] = {}
-    for (_, after, _), group in siblings.items():  # type: ignore[misc]
+    for (_, after, _), group in siblings.items():
         for parts in _with_attention(group) if after is None else _subsets(group):
             if sum(part.sizes[0] for part in parts) in wanted and _can_join(parts):
                 ordered = tuple(sorted(parts, key=_usual_order))

@@ -54,12 +54,12 @@ def tasks_for(
     groups: dict[object, list[tuple[str, str, Link | None]]] = defaultdict(list)
     rows: list[tuple[str, str, Link | None]] = [(names.of(x.sources), names.of(x.targets), x) for x in links]
     rows += [(name := f".{key}.", name, None) for key in others]
-    folded = [_fold_all([row[side] for row in rows]) for side in (0, 1)]
+    folded = _fold_all([row[0] for row in rows]), _fold_all([row[1] for row in rows])
     for row, source, target in zip(rows, *folded, strict=True):
         groups[source, target, row[2] and (row[2].ops, row[2].grounds.check)].append(row)
     pieces = []
     for group in groups.values():
-        sources, targets = (numbers_in([row[side] for row in group]) for side in (0, 1))
+        sources, targets = numbers_in([row[0] for row in group]), numbers_in([row[1] for row in group])
         pieces += [([group[at] for at in piece], sources[piece]) for piece in formulas.pieces(sources, targets)]
     places = {key: at for at, key in enumerate(specs)}
     pieces.sort(key=lambda piece: places[link.sources[0][0]] if (link := piece[0][0][2]) else 0)
@@ -98,6 +98,6 @@ def _telling_numbers(pieces: list[np.ndarray]) -> np.ndarray:
 
 def _sample(numbers: np.ndarray, kept: np.ndarray) -> list[int]:
     order = np.lexsort(numbers.T[::-1])
-    chosen = np.isin(numbers, kept).all(axis=1)
+    chosen = np.asarray(np.isin(numbers, kept).all(axis=1))
     chosen[order[: 2 * _KEPT_AT_EACH_END]] = chosen[order[-_KEPT_AT_EACH_END:]] = True
     return np.flatnonzero(chosen).tolist()

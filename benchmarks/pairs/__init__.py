@@ -1,0 +1,1 @@
+"""Conversion pairs at small width, whose truth comes from the real libraries."""
