@@ -155,3 +155,9 @@ def test_an_ungathered_embedding_is_a_problem(tmp_path):
 
 def test_every_public_name_imports():
     assert all(getattr(cw, name) is not None for name in cw.__all__)
+
+
+def test_weights_that_a_live_model_hides_are_a_problem():
+    model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LSTM(4, 4)))
+    assert "not listed" in cw.Checkpoint(model).problems[0]
+    assert cw.Checkpoint(model[:1]).problems == []

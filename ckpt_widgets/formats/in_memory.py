@@ -46,6 +46,7 @@ class LiveTensors:
     """Turns tensors into records; those that share a storage share a blob."""
 
     def __init__(self) -> None:
+        self.has_hidden_weights = False
         self._blobs: dict[Hashable, Blob] = {}
         self._whole: dict[Hashable, tuple[object, TensorRecord]] = {}
 
@@ -59,6 +60,7 @@ class LiveTensors:
             return self._once(value, TensorRecord(dtype, value.shape, ArrayBlob(native), backend="numpy"))
         if paddle and isinstance(value, paddle.Tensor):
             return self._once(value, _paddle_record(value))
+        self.has_hidden_weights |= bool(torch and isinstance(value, torch.ScriptObject))
         return None
 
     def _once(self, value: object, record: TensorRecord) -> TensorRecord:

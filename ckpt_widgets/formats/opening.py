@@ -84,6 +84,11 @@ def _open_live(source: Any) -> Contents:
             "Pass a path, a folder, a URL, a state_dict or a model."
         )
     contents = contents_of(source, type(source).__name__ if is_module(source) else "state_dict", live.record)
+    if live.has_hidden_weights:
+        contents.problems.append(
+            "Weights that torch has packed into opaque objects, as in a quantized LSTM, are not listed. "
+            "Save the state_dict and open the file to see them."
+        )
     if is_module(source):
         attach_model_config(contents, source)
     return contents

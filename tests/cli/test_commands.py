@@ -50,7 +50,8 @@ def test_keys_stay_text_in_a_terminal_and_a_spreadsheet(run, tmp_path):
 
 
 def test_check_fails_on_nan_and_on_warnings_only_when_strict(run, tmp_path):
-    assert run("check", cw.samples.transformer(), "--strict") == (0, "No alarms.\n")
+    status, text = run("check", cw.samples.transformer(), "--strict")
+    assert status == 0 and text.startswith("No alarms.\n")  # a slow scan also draws its progress bar
     status, facts = run("check", cw.samples.training_run(), "--json")
     assert status == 1 and not facts["ok"] and facts["rows"][0]["key"] == "model.layers.9.mlp.down_proj.weight"
     save_file({"fc.weight": torch.zeros(8, 8)}, tmp_path / "model.safetensors")

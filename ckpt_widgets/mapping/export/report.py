@@ -36,8 +36,9 @@ class ExportReport:
     def _summary(self) -> str:
         files = f" in {len(self.files):,} files" if len(self.files) > 1 else ""
         resumed = f"; {counted(self.resumed, 'shard')} resumed" if self.resumed else ""
+        merged = f"{self.merge.modules + self.merge.replaced:,} changed by the adapter, " if self.merge else ""
         return (
             f"Exported {counted(self.tensors, 'tensor')} to {self.path} "
-            f"({self.format}, {format_bytes(self.nbytes)}{files}): {self.renamed:,} renamed, "
+            f"({self.format}, {format_bytes(self.nbytes)}{files}): {merged}{self.renamed:,} renamed, "
             f"{self.transformed:,} transformed, {self.dropped:,} dropped, {self.filled:,} filled{resumed}."
         )
