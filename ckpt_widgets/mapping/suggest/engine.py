@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.keys import fold_all, natural_order
 from ckpt_widgets.mapping.engine import judging
@@ -16,7 +17,7 @@ from ckpt_widgets.mapping.plan import Plan
 from ckpt_widgets.mapping.planner import Planner
 from ckpt_widgets.mapping.suggest import leftovers
 from ckpt_widgets.mapping.suggest.confirming import confirmed
-from ckpt_widgets.mapping.suggest.drafts import rule_text
+from ckpt_widgets.mapping.suggest.drafts import Draft, rule_text
 from ckpt_widgets.mapping.suggest.execution import calls_of
 from ckpt_widgets.mapping.suggest.fingerprints import Records, has_numbers, may_share_values
 from ckpt_widgets.mapping.suggest.links import COPY, MAIN, PREPARE, STRUCTURE, Grounds, Link, flat, single
@@ -59,6 +60,26 @@ def config_of(planner: Planner) -> dict[str, Any]:
 
 
 def solve(planner: Planner, typed: str, example_inputs: Any) -> Outcome:
+    typed += "\n" * (typed[-1:] not in ("", "\n"))
+    if not _needs_dequantizing(planner, typed):
+        return _solve_any_size(planner, typed, example_inputs)
+    grounds = Grounds(STRUCTURE, "The source's weights are quantized, and the target's are not.", 0.95)
+    first = Line([Draft((), (), at_start=True)], ("dequantize",), "", [grounds], [])
+    rest = _solve_any_size(planner, f"{typed}{line_text(first)}\n", example_inputs)
+    lines = [replace(line, needs={0, *(at + 1 for at in line.needs)}) for line in rest.lines]
+    return Outcome([first, *lines], rest.plan, rest.first_line - 1)
+
+
+def _needs_dequantizing(planner: Planner, typed: str) -> bool:
+    if planner.target is None or not planner.source.quantized or planner.target.quantized or "dequantize" in typed:
+        return False
+    has_plain_floats = all(
+        ITEMSIZE[record.dtype] > 1 or record.dtype == "bool" for record in planner.target.records.values()
+    )
+    return has_plain_floats and not planner.plan(f"{typed}| dequantize").counts["error"]
+
+
+def _solve_any_size(planner: Planner, typed: str, example_inputs: Any) -> Outcome:
     if (
         (small := miniature(planner))
         and small.target
@@ -77,7 +98,7 @@ class _Engine:
                 "Suggestions need a target to aim at. Give the Converter one: Converter(source, target)."
             )
         self._planner, self._target = planner, planner.target
-        self._typed = typed if typed.endswith("\n") or not typed else typed + "\n"
+        self._typed = typed
         self._start = planner.plan(self._typed)
         self._read_current_keys()
         self._problem = self._pose(example_inputs)

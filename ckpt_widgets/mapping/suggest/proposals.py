@@ -48,7 +48,7 @@ class Proposals:
         size, (ndim, dtype) = len(self._source), self._task.spec
         gates = [(), (Gate(f"ndim={ndim}", "ndim", (ndim,)),), (Gate(f"dtype={dtype}", "dtype", (dtype,)),)]
         for gate in gates:
-            if self._task.ops:
+            if self._task.ops and "drop" not in self._task.ops:
                 yield iter([Draft((), (), True, gates=gate)])
             for stop in range(size, 0, -1):
                 drafts = self._ladder((stop - 1, stop, 0, 0), int(stop == size), gated, keep=True)

@@ -31,6 +31,8 @@ _CLEAR_NAMES = 0.3
 _CLEAR_NEIGHBOURS = 0.4
 _ALIKE_NAMES = 0.5
 _MOST_SHREDS = 2
+_HOPELESS = 2.0  # a rival this far behind is none
+_MOST_RIVALS = 16
 _ODD_LAYOUT = 0.4
 _MOST_MATCHES = 3000
 _NO_FIT = -100.0
@@ -137,7 +139,7 @@ class _Review:
         used_calls = False
         leads = total[at, at] + total.diagonal()[:count] - total[at, :count] - total[:count, at]
         agreements = self._orders[0][at] * self._orders[1][at]
-        for other in np.argsort(leads)[: int((leads < 2.0).sum())].tolist():
+        for other in np.argsort(leads)[: min(int((leads < _HOPELESS).sum()), _MOST_RIVALS)].tolist():
             if other == at or (_are_namesakes(self.matches[at]) and _are_namesakes(self.matches[other])):
                 continue
             if knows_name and all(map(str.__ne__, self._spelling(at), self._spelling(other))):

@@ -195,6 +195,13 @@ def test_quantized_weights_keep_their_scales(port):
     assert converter.suggest() == "{query,key} -> {q,k}_proj\n"
 
 
+def test_quantized_weights_are_dequantized_for_a_plain_target(port):
+    weight = torch.randn(256, 256).to(torch.float8_e4m3fn)
+    source = {"h.0.query.weight": weight, "h.0.query.weight_scale_inv": torch.full((2, 2), 0.5)}
+    result = port(source, {"h.0.q_proj.weight": (weight.float() / 2).bfloat16()})
+    assert (result.wrong, result.lines[0]) == (set(), "^ | dequantize")
+
+
 def test_positional_names_follow_the_file_order_where_nothing_else_fits(port):
     sizes = [3, 5, 5, 7, 2, 7, 7, 4]
     ours = ["oak", "elm", "ash", "fir", "yew", "bay", "fig", "box"]
