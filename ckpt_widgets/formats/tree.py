@@ -16,6 +16,7 @@ Recognizer = Callable[[Any], TensorRecord | None]
 NOTHING: Any = object()  # what is left of a node that held only tensors
 _SCALARS = (str, int, float, bool, complex, bytes, type(None))
 _MOST_PROBLEMS = 100
+_PACKED_ATTRIBUTES = ("_packed_params", "_packed_weight", "param")
 _MOST_ARGUMENTS_SHOWN, _LONGEST_ARGUMENT = 40, 4096
 
 
@@ -168,6 +169,9 @@ def _pickled_module(attributes: dict[Any, Any]) -> dict[Any, Any]:
     skipped = transient if isinstance(transient, set | frozenset) else set()
     stored = [attributes.get(table) for table in ("_parameters", "_buffers", "_modules")]
     tables = [table.items if isinstance(table, Inert) else table for table in stored]
+    # A quantized layer keeps its weight and bias in a native object, which pickles as (its state, its class's name).
+    natives = {name: attributes.get(name) for name in _PACKED_ATTRIBUTES}
+    tables.append({name: _native_state(node) for name, node in natives.items() if isinstance(node, Inert)})
     return {
         name: value
         for table in tables
@@ -175,6 +179,10 @@ def _pickled_module(attributes: dict[Any, Any]) -> dict[Any, Any]:
         for name, value in table.items()
         if value is not None and name not in skipped
     }
+
+
+def _native_state(node: Inert) -> Any:
+    return node.state[0] if isinstance(node.state, tuple) and len(node.state) == 2 else node
 
 
 def _pickled_object(node: Inert) -> Any:

@@ -70,6 +70,11 @@ class PickleLoader:
         """`usual` adds the globals that are ordinary in this format."""
         named = self.machine.globals | self._inner_globals
         found = plain.describe_unusual(name, named, [*self._builders, *tensors.USUAL_GLOBALS, *usual])
+        if any(path.startswith("torch.") and ".quantized." in path for path in named):
+            found.append(
+                f"{name} holds quantized layers saved whole. Their weights are listed as pickled: some keys differ "
+                "from state_dict()'s, and the outputs' scales and zero points are left out. Save the state_dict."
+            )
         if self._wrappers:
             found.append(
                 f"{name} holds tensors of type {listed(sorted(self._wrappers))}, which wrap others. The inner tensors "

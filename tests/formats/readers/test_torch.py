@@ -99,6 +99,16 @@ def test_a_whole_module_gives_its_state_dict(tmp_path, zipped):
     assert_holds(save(model, tmp_path, zipped), model.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_whole_quantized_module_shows_its_packed_weights(tmp_path):
+    model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.LayerNorm(4)))
+    packed = {
+        f"0._packed_params._packed_params.{n}": each for n, each in enumerate((model[0].weight(), model[0].bias()))
+    }
+    checkpoint = assert_holds(save(model, tmp_path), packed | model[1].state_dict(prefix="1."))
+    assert "Save the state_dict" in checkpoint.problems[-1]
+
+
 def test_training_checkpoint_with_configs(tmp_path):
     state = Net().state_dict()
     saved = {
