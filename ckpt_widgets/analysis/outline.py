@@ -84,7 +84,8 @@ def open_largest(tree: Tree, max_lines: int, min_share: float = 0.0) -> None:
 
 def open_to(tree: Tree, row: int) -> Address:
     """Open the way to a row of the tree's frame, and give its address."""
-    branches, address = tree.root, (tree.root.child_holding(row),)
+    branches = tree.root
+    address: Address = (branches.child_holding(row),)
     while below := branches[address[-1]].children:
         branches.open.add(address[-1])
         branches, address = below, (*address, below.child_holding(row))

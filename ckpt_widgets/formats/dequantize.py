@@ -75,7 +75,8 @@ def _spread(factors: np.ndarray, shape: tuple[int, ...], weight: Quantized) -> n
         return factors.reshape(())
     factors = factors.reshape(factors.shape + (1,) * (len(shape) - factors.ndim))
     stated = list(weight.config.get("weight_block_size") or ())
-    for axis, (size, count) in enumerate(zip(shape, factors.shape, strict=True)):
+    counts: tuple[int, ...] = factors.shape
+    for axis, (size, count) in enumerate(zip(shape, counts, strict=True)):
         if count in (1, size):
             continue
         from_config = stated[axis - len(shape) :][:1] if len(shape) - axis <= len(stated) else []

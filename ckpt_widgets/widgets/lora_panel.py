@@ -1,5 +1,6 @@
 """The heatmap's half in the kernel, as a tab of the explorer or alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from html import escape
@@ -123,8 +124,13 @@ class LoraPanel(Panel, LoraSettings):
         if self.base is None:
             raise CheckpointError("There is no base to merge into. Pass one: LoraExpertHeatmap(adapter, base=...).")
         layout = {name: getattr(self, name) for name in (*CHOICES, "experts")}
-        options = {"adapter_scale": self.scale, "adapter_rules": self.adapter_rules, "adapter_layout": layout}
-        return Converter(self.base, adapter=self.scope.checkpoint, **options)
+        return Converter(
+            self.base,
+            adapter=self.scope.checkpoint,
+            adapter_scale=self.scale,
+            adapter_rules=self.adapter_rules,
+            adapter_layout=layout,
+        )
 
     def is_relevant(self) -> bool:
         return self._is_relevant
@@ -208,12 +214,14 @@ class LoraPanel(Panel, LoraSettings):
     def raw(self, across: str, cells: list[list[int]], role: str, start: int, stop: int) -> dict[str, Any]:
         reading = self._ready()
         experts = [expert_at(reading.scan, reading.grids[across], *cell) for cell in cells]
-        sides = [raw_values(each, role, start, stop) if role in each.views else ([], [], []) for each in experts]
+        sides: list[tuple[Sequence[Any], ...]] = [
+            raw_values(each, role, start, stop) if role in each.views else ([], [], []) for each in experts
+        ]
         rows = [
             {
                 "index": index,
-                "indexed": [values[at] if at < len(values) else None for _, values, _ in sides],
-                "stored": [values[at] if at < len(values) else None for _, _, values in sides],
+                "indexed": [indexed[at] if at < len(indexed) else None for _, indexed, _ in sides],
+                "stored": [stored[at] if at < len(stored) else None for _, _, stored in sides],
             }
             for at, index in enumerate(max((side[0] for side in sides), key=len))
         ]

@@ -94,4 +94,5 @@ class HttpPath(Location):
         guesses = [self.child(name) for name in _USUAL_FILES]
         with ThreadPoolExecutor(CONNECTIONS) as pool:
             found = list(compress(guesses, pool.map(HttpPath.is_file, guesses)))
-        return [guess for guess in found if guess._page() is None][:1]  # some servers answer any path with a page
+        # Some servers answer any path with a page.
+        return next(([guess] for guess in found if guess._page() is None), [])
