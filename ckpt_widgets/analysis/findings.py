@@ -16,7 +16,7 @@ from ckpt_widgets.core.kinds import EMBEDDING
 from ckpt_widgets.core.scan import stats_frame
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.wording import counted
-from ckpt_widgets.formats.derived_blobs import UnreadableBlob
+from ckpt_widgets.formats.files.derived_blobs import UnreadableBlob
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
 # Each finding, and what is said of one tensor and of several that have it.

@@ -1,1 +1,1 @@
-"""One module per file format; `table` lists them and `opening` picks among them."""
+"""From a source to its contents. `opening` is the way in, and `table` lists the formats."""

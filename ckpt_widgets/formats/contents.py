@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ckpt_widgets.core.record import TensorRecord
 
 if TYPE_CHECKING:
-    from ckpt_widgets.formats.location import Location
+    from ckpt_widgets.formats.files.location import Location
 
 Tensors = dict[str, TensorRecord]
 

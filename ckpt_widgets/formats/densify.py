@@ -9,7 +9,7 @@ from ckpt_widgets.core import dtypes, limits
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.core.values import read_array
-from ckpt_widgets.formats.location import damaged
+from ckpt_widgets.formats.files.location import damaged
 
 _MALFORMED = (ValueError, TypeError, IndexError, OverflowError, ZeroDivisionError)
 

@@ -7,16 +7,16 @@ from difflib import get_close_matches
 from typing import Any
 
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.formats import file_names
 from ckpt_widgets.formats.contents import Contents
-from ckpt_widgets.formats.folder import open_folder
+from ckpt_widgets.formats.files.location import LocalPath, Location
+from ckpt_widgets.formats.files.probe import Probe
+from ckpt_widgets.formats.folders import file_names
+from ckpt_widgets.formats.folders.folder import open_folder
+from ckpt_widgets.formats.folders.ranks import Join
+from ckpt_widgets.formats.folders.shards import ShardIndex
+from ckpt_widgets.formats.folders.sidecars import attach_model_config, attach_sidecars, looks_like_json
 from ckpt_widgets.formats.grouping import contents_of, part_ema
 from ckpt_widgets.formats.in_memory import LiveTensors
-from ckpt_widgets.formats.location import LocalPath, Location
-from ckpt_widgets.formats.probe import Probe
-from ckpt_widgets.formats.ranks import Join
-from ckpt_widgets.formats.shards import ShardIndex
-from ckpt_widgets.formats.sidecars import attach_model_config, attach_sidecars, looks_like_json
 from ckpt_widgets.formats.single_file import NotACheckpointError, index_file
 from ckpt_widgets.formats.tree import is_module
 

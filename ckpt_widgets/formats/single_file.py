@@ -5,7 +5,7 @@ import re
 from ckpt_widgets.core import limits
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.formats.contents import Contents, FileEntry
-from ckpt_widgets.formats.probe import Probe
+from ckpt_widgets.formats.files.probe import Probe
 from ckpt_widgets.formats.table import FILE_FORMATS
 
 _PACKED = {

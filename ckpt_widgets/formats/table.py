@@ -4,7 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ckpt_widgets.formats import (
+from ckpt_widgets.formats.contents import Contents
+from ckpt_widgets.formats.files.location import Location
+from ckpt_widgets.formats.files.probe import Probe
+from ckpt_widgets.formats.readers import (
     flax,
     gguf,
     hdf5,
@@ -21,9 +24,6 @@ from ckpt_widgets.formats import (
     torch_tar,
     torch_zip,
 )
-from ckpt_widgets.formats.contents import Contents
-from ckpt_widgets.formats.location import Location
-from ckpt_widgets.formats.probe import Probe
 
 _Source = TypeVar("_Source", Probe, Location)
 

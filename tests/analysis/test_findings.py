@@ -9,7 +9,7 @@ from ckpt_widgets.analysis.findings import findings, summarize_findings
 from ckpt_widgets.analysis.layout import layout_frame
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.formats.contents import Contents
-from ckpt_widgets.formats.derived_blobs import UnreadableBlob
+from ckpt_widgets.formats.files.derived_blobs import UnreadableBlob
 
 HUB_MODELS = [
     "openai-community/gpt2",

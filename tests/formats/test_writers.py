@@ -16,8 +16,9 @@ from safetensors.torch import load_file, save_file
 import ckpt_widgets as cw
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.record import computed_record
-from ckpt_widgets.formats import torch_writer, writing
-from ckpt_widgets.formats.safetensors import DTYPES
+from ckpt_widgets.formats.readers.safetensors import DTYPES
+from ckpt_widgets.formats.writers import base as writing
+from ckpt_widgets.formats.writers import torch as torch_writer
 from ckpt_widgets.mapping.export import export_tensors
 
 LOADERS = {

@@ -30,7 +30,7 @@ def main(work: Path, name: str = "", *options: str) -> None:
     (corpus / "seed").write_bytes(seed.original)
     with atheris.instrument_imports(include=["ckpt_widgets"]):
         import ckpt_widgets.checkpoint  # noqa: F401
-        from ckpt_widgets.formats import location
+        from ckpt_widgets.formats.files import location
         from tests.fuzz.exercise import exercise
         from tests.fuzz.mutations import mutate_pickle
     location._CLOCK_TICK_SECONDS = 0  # no waiting for the file's time to settle

@@ -3,7 +3,7 @@
 import pickle
 import pickletools
 
-from ckpt_widgets.formats.opcodes import push_plain
+from ckpt_widgets.formats.writers.opcodes import push_plain
 
 ODD_VALUES = [
     *(None, True, -1, 0, 3, 2**40, 2**70, 1.5, float("nan"), "", "a"),

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import ckpt_widgets as cw
-from ckpt_widgets.formats import location
+from ckpt_widgets.formats.files import location
 from tests.fuzz.exercise import exercise
 from tests.fuzz.mutations import mutate_bytes, mutate_pickle
 from tests.fuzz.seeds import build_seeds

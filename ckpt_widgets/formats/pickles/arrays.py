@@ -9,11 +9,11 @@ from ckpt_widgets.core import dtypes, limits
 from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape, contiguous_strides
-from ckpt_widgets.formats.derived_blobs import from_big_endian
+from ckpt_widgets.formats.files.derived_blobs import from_big_endian
+from ckpt_widgets.formats.files.location import damaged
+from ckpt_widgets.formats.files.windows import KeptBytes, Latin1Text, Window
 from ckpt_widgets.formats.inert import Global, Inert
-from ckpt_widgets.formats.location import damaged
 from ckpt_widgets.formats.pickles.machine import Builder, OldString
-from ckpt_widgets.formats.windows import KeptBytes, Latin1Text, Window
 
 NUMPY_CODES = {dtype.str[1:]: name for name, dtype in dtypes.NATIVE.items()}
 

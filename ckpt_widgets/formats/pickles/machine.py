@@ -11,10 +11,10 @@ from typing import Any
 
 from ckpt_widgets.core import limits
 from ckpt_widgets.core.blobs import Blob
+from ckpt_widgets.formats.files.location import damaged
+from ckpt_widgets.formats.files.windows import Latin1Text, Window
 from ckpt_widgets.formats.inert import Global, Inert
-from ckpt_widgets.formats.location import damaged
 from ckpt_widgets.formats.pickles.source import PickleSource
-from ckpt_widgets.formats.windows import Latin1Text, Window
 
 Builder = Callable[..., Any]  # our own stand-in for a call that a pickle asks for
 

@@ -3,8 +3,8 @@
 from ckpt_widgets.core import limits
 from ckpt_widgets.core.blobs import Blob, Reader
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.formats.location import cut_short
-from ckpt_widgets.formats.windows import Window
+from ckpt_widgets.formats.files.location import cut_short
+from ckpt_widgets.formats.files.windows import Window
 
 _SMALLEST_READ, _LARGEST_READ = 2**10, 2**16
 _LOOKAHEAD = 264  # the longest opcode that carries no four- or eight-byte length

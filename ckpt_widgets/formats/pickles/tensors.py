@@ -12,10 +12,10 @@ from ckpt_widgets.core.blobs import Blob, ComputedBlob
 from ckpt_widgets.core.record import Encoding, TensorRecord, computed_record
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.formats import densify
-from ckpt_widgets.formats.derived_blobs import DecodedBlob
+from ckpt_widgets.formats.files.derived_blobs import DecodedBlob
+from ckpt_widgets.formats.files.windows import Window
 from ckpt_widgets.formats.inert import Global
 from ckpt_widgets.formats.pickles.machine import Builder
-from ckpt_widgets.formats.windows import Window
 
 STORAGE_DTYPES = {
     "Double": "float64",

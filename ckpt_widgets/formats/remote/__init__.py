@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.formats.location import LocalPath, Location
+from ckpt_widgets.formats.files.location import LocalPath, Location
 
 
 def locate_url(url: str) -> Location:

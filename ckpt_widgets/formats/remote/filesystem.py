@@ -10,7 +10,7 @@ import fsspec
 
 from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.errors import CheckpointError, require
-from ckpt_widgets.formats.location import Location, changed
+from ckpt_widgets.formats.files.location import Location, changed
 from ckpt_widgets.formats.remote.ranged import PassingFault, RemoteBlob, with_retries
 
 _Result = TypeVar("_Result")

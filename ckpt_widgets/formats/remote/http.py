@@ -13,8 +13,8 @@ import requests
 
 from ckpt_widgets.core import limits
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.formats.location import changed
-from ckpt_widgets.formats.probe import HEAD_BYTES
+from ckpt_widgets.formats.files.location import changed
+from ckpt_widgets.formats.files.probe import HEAD_BYTES
 from ckpt_widgets.formats.remote.ranged import PassingFault, RemoteBlob, with_retries
 
 _TIMEOUT_SECONDS = (10, 60)

@@ -9,8 +9,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.formats import file_names
-from ckpt_widgets.formats.location import Location
+from ckpt_widgets.formats.files.location import Location
+from ckpt_widgets.formats.folders import file_names
 from ckpt_widgets.formats.remote.http import CONNECTIONS, LARGEST_PAGE_BYTES, AbsentError, DeniedError, HttpBlob
 
 _LINK = re.compile(r"""href=["']?([^"'?#\s>]+)""", re.IGNORECASE)

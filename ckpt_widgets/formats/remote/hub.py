@@ -11,7 +11,7 @@ from huggingface_hub.utils import build_hf_headers
 
 from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.formats.location import FileBlob, LocalPath, Location
+from ckpt_widgets.formats.files.location import FileBlob, LocalPath, Location
 from ckpt_widgets.formats.remote.http import HttpBlob, gated
 from ckpt_widgets.formats.remote.ranged import PassingFault, with_retries
 

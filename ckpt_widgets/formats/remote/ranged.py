@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ckpt_widgets.core.blobs import Blob, Reader
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.formats.location import cut_short
+from ckpt_widgets.formats.files.location import cut_short
 
 _Result = TypeVar("_Result")
 

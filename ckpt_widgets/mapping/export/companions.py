@@ -12,9 +12,9 @@ from typing import Any
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import Tensors
-from ckpt_widgets.formats.location import Location
+from ckpt_widgets.formats.files.location import Location
+from ckpt_widgets.formats.folders.sidecars import read_json
 from ckpt_widgets.formats.quantized import bind_quantized
-from ckpt_widgets.formats.sidecars import read_json
 from ckpt_widgets.mapping.export.destination import ADAPTER_STEM
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import listed
-from ckpt_widgets.formats.writers import WRITERS
-from ckpt_widgets.formats.writing import Writer
+from ckpt_widgets.formats.writers.base import Writer
+from ckpt_widgets.formats.writers.table import WRITERS
 
 ADAPTER_STEM = "adapter_model"
 _INDEX = ".index.json"

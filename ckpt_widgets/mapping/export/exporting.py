@@ -17,7 +17,7 @@ from ckpt_widgets.core.progress import progress_bar
 from ckpt_widgets.core.tasks import CancelledError, Progress
 from ckpt_widgets.core.wording import format_bytes
 from ckpt_widgets.formats.contents import Tensors
-from ckpt_widgets.formats.writing import Payload
+from ckpt_widgets.formats.writers.base import Payload
 from ckpt_widgets.mapping.export.companions import Companions, gather_companions
 from ckpt_widgets.mapping.export.destination import Destination, find_destination
 from ckpt_widgets.mapping.export.fingerprint import Fingerprints

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import CancelledError, Progress, thread_count
-from ckpt_widgets.formats.writing import Payload, Sink, Writer, bytes_held, tied_keys
+from ckpt_widgets.formats.writers.base import Payload, Sink, Writer, bytes_held, tied_keys
 
 _POLL_SECONDS = 0.1
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE

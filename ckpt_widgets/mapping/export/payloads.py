@@ -11,7 +11,7 @@ from ckpt_widgets.core.kinds import EMBEDDING, kind_of
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.quantized import bind_quantized
-from ckpt_widgets.formats.writing import Payload, Writer, tied_keys
+from ckpt_widgets.formats.writers.base import Payload, Writer, tied_keys
 from ckpt_widgets.mapping.export.destination import Destination
 from ckpt_widgets.mapping.export.metadata import carried_metadata, notes_on_source
 from ckpt_widgets.mapping.export.shards import deal, parse_size

@@ -4,8 +4,8 @@ import time
 import pytest
 
 import ckpt_widgets as cw
-from ckpt_widgets.formats import isolation
-from ckpt_widgets.formats.location import FileBlob
+from ckpt_widgets.formats.files import isolation
+from ckpt_widgets.formats.files.location import FileBlob
 
 
 def head_and_blob(blob):

@@ -1,0 +1,1 @@
+"""Files as blobs: where they are, their members, and ranges of them."""

@@ -1,0 +1,1 @@
+"""Several files as one checkpoint: shards, copies, rank pieces and configs."""
