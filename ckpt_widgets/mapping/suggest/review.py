@@ -33,6 +33,7 @@ _ALIKE_NAMES = 0.5
 _MOST_SHREDS = 2
 _HOPELESS = 2.0  # a rival this far behind is none
 _MOST_RIVALS = 16
+_MOST_VOUCHINGS = 4
 _ODD_LAYOUT = 0.4
 _MOST_MATCHES = 3000
 _NO_FIT = -100.0
@@ -75,6 +76,7 @@ class _Review:
         )
         self._scores = Scores(*self._sides, rows, columns)
         self._neighbours = self._scores.neighbours(anchors + anchors_of(matches), without_own=True)
+        self._witnesses = np.arange(self._neighbours.seen[0].shape[1]) < len(anchors)
         self._near = self._neighbours.agreement()
         if len(matches) == 2 and not anchors:  # each has only the other, who cannot be both witness and rival
             self._near[:2, :2] = self._near.diagonal()[:2].mean()
@@ -122,7 +124,15 @@ class _Review:
 
     @cached_property
     def _doubts(self) -> list[tuple[str, bool]]:
-        return [self._doubt(at) for at in range(len(self.matches))]
+        """Only a settled match can vouch for its neighbours, or two swapped subtrees would each vouch for itself."""
+        doubts = [self._doubt(at) for at in range(len(self.matches))]
+        for _ in range(_MOST_VOUCHINGS):
+            settled = [at for at, (check, _) in enumerate(doubts) if not check]
+            self._witnesses |= ~self._neighbours.seen[0][settled].all(axis=0)
+            doubts, before = [self._doubt(at) if doubt[0] else doubt for at, doubt in enumerate(doubts)], doubts
+            if doubts == before:
+                break
+        return doubts
 
     @cached_property
     def _settled_spellings(self) -> set[tuple[str, str]]:
@@ -175,7 +185,7 @@ class _Review:
     def _is_settled(self, at: int, other: int, lead: float, names: float, agreement: float) -> bool:
         if agreement <= -(_BY_NORM_NAMES**2) + 1e-6:
             return False
-        if self._neighbours.contrast(at, other) >= _CLEAR_NEIGHBOURS and lead > 0.05:
+        if self._neighbours.contrast(at, other, self._witnesses) >= _CLEAR_NEIGHBOURS and lead > 0.05:
             return True
         base = self._base
         is_clear = base[at, at] + base[other, other] - base[at, other] - base[other, at] >= _CLEAR_LEAD

@@ -76,9 +76,9 @@ class Neighbours:
         total = ours**2 @ they_see.T + we_see @ theirs.T**2
         return 2 * (ours @ theirs.T) / np.maximum(total, 1e-9)
 
-    def contrast(self, at: int, other: int) -> float:
-        """From -1 to 1: whether two rows differ in their neighbours as the columns of the same numbers do."""
-        counts = self.seen[0][at] * self.seen[0][other]
+    def contrast(self, at: int, other: int, witnesses: np.ndarray) -> float:
+        """From -1 to 1: whether two rows differ in the chosen anchors as the columns of the same numbers do."""
+        counts = self.seen[0][at] * self.seen[0][other] * witnesses
         return cosine(*((side[at] - side[other]) * counts for side in self.near))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[^\W\d_A-Za-z]+")
+_GLUE = re.compile(r"(?<=^[qkv])(?=(?:pos|content|proj|norm|bias)$)|(?<=^g)(?=qkv$)|(?<=^qkv)(?=g$)")  # qpos, gqkv
 _SYNONYMS = {
     "query": "q query queries wq",
     "key": "k key keys wk",
@@ -15,7 +16,8 @@ _SYNONYMS = {
     "out": "o out output outputs wo",
     "in": "in input inputs wi inp",
     "attention": "attn attention attentions att mha attns",
-    "attention cross": "crossattention xattn multihead encdec",
+    "attention cross": "crossattention xattn multihead encdec ca",
+    "attention self": "sa",
     "cross": "cross",
     "mlp": "mlp ffn ff ffw feedforward feed forward moe mlps",
     "norm": "norm norms ln layernorm layrnorm rmsnorm bn batchnorm gn groupnorm normalization rms",
@@ -90,7 +92,7 @@ class Meaning:
 
 
 def words_of(text: str) -> list[str]:
-    return [word.lower() for word in _WORD.findall(text)]
+    return [part for word in _WORD.findall(text) for part in _GLUE.split(word.lower())]
 
 
 @lru_cache(maxsize=16384)

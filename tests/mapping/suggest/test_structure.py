@@ -37,6 +37,12 @@ def test_two_norms_of_one_size_are_marked(tensors, port, names):
     assert port(source, expected).marked == set(expected)
 
 
+def test_twin_subtrees_do_not_vouch_for_themselves(tensors, port):
+    source = tensors({f"h.{{i}}.{twin}.{name}.weight": (4, 4) for twin in ("oak", "elm") for name in "qkv"})
+    expected = renamed(source, ("oak", "zinc"), ("elm", "iron"))
+    assert port(source, expected).marked == set(expected)
+
+
 def test_norms_follow_their_order_in_the_block_and_not_a_shared_word(tensors, port):
     source = tensors({"layers.{i}.ffn_norm.weight": (4,), "layers.{i}.attention_norm.weight": (4,)})
     expected = renamed(source, ("attention_norm", "input_layernorm"), ("ffn_norm", "post_attention_layernorm"))
