@@ -6,6 +6,7 @@ from dataclasses import replace
 from math import gcd
 
 from ckpt_widgets.core.strides import Shape
+from ckpt_widgets.mapping.heads import HEAD_COUNTS, KEY_HEAD_COUNTS
 from ckpt_widgets.mapping.suggest.series import Series
 from ckpt_widgets.mapping.suggest.vocabulary import spelled_order
 
@@ -13,8 +14,6 @@ _BY_HEAD = re.compile(r"query_key_value")
 _PAIRED_ROTARY = re.compile(r"(^|\.)w[qk]$")
 _HALVED_ROTARY = re.compile(r"(^|\.)[qk]_proj$")
 _FEWEST_HEADS = 4
-_HEAD_COUNTS = ("num_attention_heads", "n_head", "num_heads", "n_heads", "attention_heads")
-_KEY_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "num_query_groups")
 
 
 def in_stored_order(fusion: Series, whole: Series) -> Series:
@@ -35,7 +34,7 @@ def usual_groups(fusion: Series, whole: Series, config: Mapping[str, object]) ->
     rows = [part.first.shape[0] for part in fusion.parts]
     if not _BY_HEAD.search(whole.label) or (len(set(rows)) > 1 and not config.get("new_decoder_architecture")):
         return 1, fusion_doubt(fusion)
-    counts = [config.get(name) for name in (_HEAD_COUNTS if len(set(rows)) == 1 else _KEY_HEAD_COUNTS)]
+    counts = [config.get(name) for name in (HEAD_COUNTS if len(set(rows)) == 1 else KEY_HEAD_COUNTS)]
     if stated := [count for count in counts if isinstance(count, int) and count > 0 and gcd(*rows) % count == 0]:
         return stated[0], f"assumes rows stored head by head, in {stated[0]} groups"
     guessed = next((count for count in usual_head_counts(gcd(*rows)) if count >= _FEWEST_HEADS), 1)
@@ -49,7 +48,7 @@ def usual_head_counts(rows: int) -> list[int]:
 
 def head_counts(config: Mapping[str, object]) -> list[int]:
     """Every number of heads that a config states, in its nested configs too."""
-    own = [count for name in (*_HEAD_COUNTS, *_KEY_HEAD_COUNTS) if isinstance(count := config.get(name), int)]
+    own = [count for name in (*HEAD_COUNTS, *KEY_HEAD_COUNTS) if isinstance(count := config.get(name), int)]
     return own + [count for inner in config.values() if isinstance(inner, dict) for count in head_counts(inner)]
 
 
