@@ -17,7 +17,7 @@ from ckpt_widgets.mapping.engine.judging import HIDDEN, STATUSES, Verdict
 from ckpt_widgets.mapping.engine.running import Step
 from ckpt_widgets.mapping.engine.tracing import Stop, trace
 from ckpt_widgets.mapping.notices import Notice, find_notices
-from ckpt_widgets.mapping.rows import Describer, FoldedRow, Row
+from ckpt_widgets.mapping.rows import Describer, Description, FoldedRow, Row
 
 if TYPE_CHECKING:
     from ckpt_widgets.mapping.planner import Planner
@@ -85,12 +85,13 @@ class Plan:
             folded_ids[row.rows] = number
         with gc_paused():
             columns = {"key": _objects(self.keys(ids)), "sources": _objects(self.sources(ids))}
-        for name in Row._fields[2:]:
+        for name in Description.__annotations__:
             columns[name] = _objects(getattr(row, name) for row in folded)[folded_ids[ids]]
         return pd.DataFrame({name: pd.Series(values, dtype=object) for name, values in columns.items()})
 
     def row(self, id: int) -> Row:
-        return Row(self.keys([id])[0], self.sources([id])[0], *self._describer.describe(int(id))[2:-1])
+        fields: list[Any] = [*self._describer.describe(int(id))[2:-1], self.keys([id])[0], self.sources([id])[0]]
+        return Row(*fields)
 
     def keys(self, ids: Sequence[int] | Rows) -> list[str]:
         ids = np.asarray(ids, np.int64)

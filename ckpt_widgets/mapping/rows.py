@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,9 +27,10 @@ _PROBLEMS_FIRST = ("error", "collision", "shape_mismatch", "unexpected", "missin
 _MOST_SOURCE_TEMPLATES = 8
 
 
-class Row(NamedTuple):
-    key: str
-    sources: tuple[str, ...]
+@dataclass(frozen=True, eq=False)
+class Description:
+    """What the plan says of a key, or of several alike."""
+
     shape: Shape | None
     target_shape: Shape | None
     status: str
@@ -41,19 +42,17 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class FoldedRow:
+class Row(Description):
+    key: str
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class FoldedRow(Description):
     """Rows that differ in their numbers alone."""
 
     template: str
     source_templates: tuple[str, ...]
-    shape: Shape | None
-    target_shape: Shape | None
-    status: str
-    hint: str
-    rules: tuple[int, ...]
-    dtype: str | None
-    target_dtype: str | None
-    traceback: str
     pending: bool
     example: str
     rows: Rows
@@ -81,7 +80,7 @@ class Describer:
         return sorted(folded, key=lambda row: (_PROBLEMS_FIRST.index(row.status), self._places.item(row.rows[0])))
 
     def describe(self, id: int) -> tuple[Any, ...]:
-        """The fields of a folded row, up to `pending`."""
+        """The template, the source templates, the fields of a `Description`, and whether the row is pending."""
         verdict, target, source = self._verdict, self._target, self._source
         status, position = verdict.status.item(id), verdict.target.item(id)
         wanted = target.records[position] if target and position >= 0 else None
@@ -154,14 +153,14 @@ class Describer:
             rows = np.concatenate(parts)
             rows = rows[np.argsort(self._places[rows], kind="stable")]
         first = int(rows[0])
-        template, sources, *rest = description
+        template, sources, *rest, pending = description
         example = self._key(first)
         if len(rows) == 1:
             positions = [each for member in self._members(first) for each in _positions(*member)] if sources else []
             if len(positions) <= _MOST_SOURCE_TEMPLATES:
                 sources = tuple(self._source.stored_keys[position] for position in positions)
             template = example
-        fields: list[Any] = [template, sources, *rest, example, rows]
+        fields: list[Any] = [*rest, template, sources, pending, example, rows]
         return FoldedRow(*fields)
 
 

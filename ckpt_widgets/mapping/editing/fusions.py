@@ -13,6 +13,7 @@ from ckpt_widgets.mapping.editing.lookup import neighbour
 from ckpt_widgets.mapping.editing.pairing import Pairing
 from ckpt_widgets.mapping.editing.remedy import Option, Remedy, one_click
 from ckpt_widgets.mapping.fixes import only_differing_axis
+from ckpt_widgets.mapping.heads import stated_groups
 from ckpt_widgets.mapping.plan import Plan
 from ckpt_widgets.mapping.writing import quote
 
@@ -22,7 +23,6 @@ _ROLES = [
 ]
 _ATTENTION_ROLES = 3
 _LAST_NUMBER = re.compile(r"[0-9]+$")
-_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "num_attention_heads", "num_heads", "n_head", "n_heads")
 _MAX_HEADS, _MAX_PARTS, _MAX_SIBLINGS, _MAX_ORDERS = 256, 4, 12, 6
 
 _Part = tuple[str, int]  # the segment that names it, and its size along the fused axis
@@ -160,7 +160,7 @@ def _head_counts(plan: Plan, rows: int) -> list[int]:
     """The numbers of heads that divide every part, those that a config states first."""
     planner = plan.planner
     configs = [side.contents.sidecars.get("config.json", {}) for side in (planner.source, planner.target) if side]
-    stated = [config.get(name) for config in configs for name in _HEAD_COUNTS]
+    stated = [heads for config in configs for heads in stated_groups(config)]
     possible = [heads for heads in range(2, min(rows, _MAX_HEADS) + 1) if rows % heads == 0]
     return sorted(possible, key=lambda heads: stated.index(heads) if heads in stated else len(stated))
 

@@ -12,6 +12,7 @@ from ckpt_widgets.core.wording import listed
 from ckpt_widgets.mapping.engine.groups import Group
 from ckpt_widgets.mapping.engine.judging import DTYPE_MISMATCH, SHAPE_MISMATCH
 from ckpt_widgets.mapping.engine.sides import Side
+from ckpt_widgets.mapping.heads import stated_groups
 from ckpt_widgets.mapping.notices.base import Notice, Result, added_ops
 from ckpt_widgets.mapping.ops.base import Op
 from ckpt_widgets.mapping.ops.layout import Permute, Transpose
@@ -26,7 +27,6 @@ _QKV_BY_HEAD = re.compile(r"query_key_value|linear_qkv|\bwqkv\b")
 _MODELS_BY_HEAD = ("gpt_neox", "bloom", "falcon", "persimmon", "fuyu", "internlm2")
 _GATE_UP = re.compile(r"gate_up|up_gate|w12|w13|mlp1")
 _GATE_UP_INTERLEAVED = ("gate_up_proj_bias", "gate_up_proj_blocks", "mlp1_weight")
-_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "num_attention_heads", "n_head", "num_heads")
 
 
 def _swaps_axes(op: Op) -> bool:
@@ -124,7 +124,7 @@ def _fused_notice(rule: Rule, names: dict[Group, str], is_split: bool, side: Sid
     assert isinstance(op, Split | Concat)
     if _QKV.search(name):
         is_likely = bool(_QKV_BY_HEAD.search(name)) or config.get("model_type") in _MODELS_BY_HEAD
-        heads = next((config[key] for key in _HEAD_COUNTS if isinstance(config.get(key), int)), None)
+        heads = next(iter(stated_groups(config)), None)
         order, other = "stored head by head", str(replace(op, groups=heads)) if heads else ""
         advice = other or f"{op} groups=N, with the number of heads"
     else:
