@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ckpt_widgets.checkpoint import Checkpoint
-from ckpt_widgets.core.dtypes import as_bytes, is_floating, to_torch
+from ckpt_widgets.core.dtypes import is_floating, to_torch
 from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.gc_pause import gc_paused
-from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.values import iter_blocks, open_values, read_array
+from ckpt_widgets.core.values import open_values, read_array
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
 from ckpt_widgets.mapping.engine import judging
 from ckpt_widgets.mapping.engine.building import Builder
 from ckpt_widgets.mapping.engine.quantized import is_essential
-from ckpt_widgets.mapping.ops.base import Dequantize, Spec, dtype_named
+from ckpt_widgets.mapping.ops.base import Dequantize, dtype_named
 from ckpt_widgets.mapping.ops.numeric import Cast
 from ckpt_widgets.mapping.plan import Plan
 from ckpt_widgets.mapping.refusal import refuse_problems
+from ckpt_widgets.mapping.ties import differ
 
 if TYPE_CHECKING:
     import torch
@@ -101,7 +101,7 @@ def convert(
             wider = _wider(plan, kept, keys, unrounded) if unrounded else {}
             _cast(result, wanted, packed, wider, builder)
     result.warnings = [*(each.message for each in plan.notices if each.level == "warning"), *result.warnings]
-    result.warnings += [*_dtype_warnings(result, wanted), *_tie_warnings(result, plan)]
+    result.warnings += [*_dtype_warnings(result, wanted), *_tie_warnings(result, plan), *_scale_warnings(result)]
     for message in result.warnings:
         warnings.warn(message, CheckpointWarning, stacklevel=4)
     return result
@@ -248,27 +248,32 @@ def _dtype_warnings(result: Conversion, wanted: dict[str, str]) -> list[str]:
     ]
 
 
+def _scale_warnings(result: Conversion) -> list[str]:
+    """A quantized weight of the target must get its numbers and its scales from the same side."""
+    if result.target is None or not (unfilled := {*result.filled, *result.skipped}):
+        return []
+    mixed = [
+        key
+        for key, weight in result.target.quantized.items()
+        if any((name in unfilled) != (key in unfilled) for role, name in weight.helpers.items() if is_essential(role))
+    ]
+    message = (
+        f"The target holds {listed(mixed)} quantized, and the source fills only the weight or only its scales, "
+        "so the two will not belong together. Use a target that is not quantized, or fill both."
+    )
+    return [message] if mixed else []
+
+
 def _tie_warnings(result: Conversion, plan: Plan) -> list[str]:
     """Loading two different tensors into one parameter keeps only the last."""
     if (target := plan.planner.target_side) is None:
         return []
     messages = []
-    for positions in target.ties:
-        keys = [key for position in positions.tolist() if (key := target.keys[position]) in result.records]
-        if other := next((key for key in keys[1:] if _differ(result.records[keys[0]], result.records[key])), None):
+    for members in target.own_ties:
+        keys = [key for key in members if key in result.records]
+        if other := next((key for key in keys[1:] if differ(result.records[keys[0]], result.records[key])), None):
             messages.append(
                 f"The target ties {other} to {keys[0]}, but they get different values, and loading keeps only one. "
                 "Untie them in the target (tie_word_embeddings=False), or drop one."
             )
     return messages
-
-
-def _differ(first: TensorRecord, second: TensorRecord) -> bool:
-    if first.identity == second.identity or not (first.blob and second.blob):
-        return False
-    if Spec.of(first) != Spec.of(second):
-        return True
-    if not (first.is_contiguous and second.is_contiguous):
-        return not np.array_equal(as_bytes(read_array(first)), as_bytes(read_array(second)))
-    blocks = zip(iter_blocks(first), iter_blocks(second), strict=True)
-    return any(not np.array_equal(as_bytes(ours), as_bytes(theirs)) for ours, theirs in blocks)

@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.core.dtypes import as_bytes
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.values import iter_blocks, read_array
 
 USUAL_HEAD = "lm_head.weight"
 
@@ -83,3 +85,15 @@ def tie_classes(records: Mapping[str, TensorRecord], *, ties_head: bool) -> list
         tied = [members for members in tied if not wanted & {*members}]
         tied += [[key for key in keys if key in joined]] if len(joined) > 1 else []
     return tied
+
+
+def differ(first: TensorRecord, second: TensorRecord) -> bool:
+    """Whether two tensors are known to hold different bits."""
+    if first.identity == second.identity or not (first.blob and second.blob):
+        return False
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return True
+    if not (first.is_contiguous and second.is_contiguous):
+        return not np.array_equal(as_bytes(read_array(first)), as_bytes(read_array(second)))
+    blocks = zip(iter_blocks(first), iter_blocks(second), strict=True)
+    return any(not np.array_equal(as_bytes(ours), as_bytes(theirs)) for ours, theirs in blocks)

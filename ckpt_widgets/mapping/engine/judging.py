@@ -24,12 +24,17 @@ class Target(Side):
         source_ties_head = bool(has_head) and ties.config_ties_head(source) and not ties.heads(source.records)
         classes = ties.tie_classes(self.tensors, ties_head=ties_head or source_ties_head)
         self.ties = [np.array([self.positions[key] for key in members]) for members in classes]
+        # Those that hold whatever the source says: loading keeps one value for each.
+        self.own_ties = ties.tie_classes(self.tensors, ties_head=ties_head) if source_ties_head else classes
         self.tie_ids = np.full(len(self.keys), -1)
         for number, positions in enumerate(self.ties):
             self.tie_ids[positions] = number
         # A head that is tied by the config is not saved, but the model still has it.
         embedding = ties.embedding_of(self.tensors) if ties_head and not has_head else None
         self.unsaved_head_of = self.positions[embedding] if embedding else None
+
+    def tied_to(self, position: int) -> list[int]:
+        return [self.positions[key] for members in self.own_ties if self.keys[position] in members for key in members]
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,10 @@ def judge(groups: list[Group], target: Target | None, index: KeyIndex) -> Verdic
     claims = np.bincount(ids[is_live], minlength=index.size + len(ids))
     for row in np.flatnonzero(is_implied):  # it counts only where it fits a target key that nothing else fills
         is_wanted = found[row] >= 0 and not claims[ids[row]] and status[row] >= DTYPE_MISMATCH
+        if is_wanted and target:
+            peers = np.flatnonzero(is_live & np.isin(found, target.tied_to(found[row])))
+            # A key that no file holds must not undo what the rules did to the one that it is tied to.
+            is_wanted = not any(_goes_further(groups[group_ids[peer]], groups[group_ids[row]]) for peer in peers)
         claims[ids[row]] += is_wanted
         status[row] = status[row] if is_wanted else HIDDEN
     rivals = _collide(np.flatnonzero(is_live & (claims[ids] > 1)), ids, status)
@@ -75,6 +84,10 @@ def judge(groups: list[Group], target: Target | None, index: KeyIndex) -> Verdic
     if target and target.unsaved_head_of is not None:
         _accept_unsaved_head(verdict, target, target.unsaved_head_of)
     return verdict
+
+
+def _goes_further(stored: Group, implied: Group) -> bool:
+    return bool(stored.ops) and all(step in stored.ops for step in implied.ops)
 
 
 def _fits(groups: list[Group], group_ids: np.ndarray, found: np.ndarray, target: Target) -> np.ndarray:

@@ -16,6 +16,8 @@ from ckpt_widgets.formats.files.location import Location
 from ckpt_widgets.formats.folders.sidecars import read_json
 from ckpt_widgets.formats.quantized import bind_quantized
 from ckpt_widgets.mapping.export.destination import ADAPTER_STEM
+from ckpt_widgets.mapping.ops.base import Spec
+from ckpt_widgets.mapping.ties import config_ties_head, differ, embedding_of, heads
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
@@ -117,8 +119,21 @@ def _fit_configs(companions: Companions, tensors: Tensors, donor: Checkpoint) ->
     if is_dequantized and any(name in fitted for name in ("quantization_config", "quantization")):
         fitted = {name: value for name, value in fitted.items() if name not in ("quantization_config", "quantization")}
         companions.notes.append(f"No weight is quantized any more, so {_CONFIG} lost its quantization settings.")
+    if config_ties_head(donor) and (head := _untied_head(tensors)):
+        untied = {"tie_word_embeddings": False}
+        text = fitted.get("text_config")
+        fitted = fitted | untied | ({"text_config": text | untied} if isinstance(text, dict) else {})
+        companions.notes.append(f"{head} differs from the embedding, so {_CONFIG} no longer ties the two.")
     if fitted != config:
         files[_CONFIG] = _encode(fitted)
+
+
+def _untied_head(tensors: Tensors) -> str | None:
+    """A head with values of its own, which a loader that ties it would throw away."""
+    if (embedding := tensors.get(embedding_of(tensors) or "")) is None:
+        return None
+    alike = (key for key in heads(tensors) if Spec.of(tensors[key]) == Spec.of(embedding))
+    return next((key for key in alike if differ(tensors[key], embedding)), None)
 
 
 def _main_dtype(tensors: Tensors) -> str | None:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ckpt_widgets.mapping.notices import layouts, rule_text, values
+from ckpt_widgets.mapping.notices import layouts, rule_text, scales, values
 from ckpt_widgets.mapping.notices.base import Notice, results_of
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ _CHECKS = (
     layouts.uneven_stacks,
     values.norm_offsets,
     values.integer_casts,
-    values.parted_scales,
+    scales.parted_scales,
     layouts.target_keys,
 )
 

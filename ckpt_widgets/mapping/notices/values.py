@@ -15,13 +15,9 @@ from ckpt_widgets.core.wording import listed
 from ckpt_widgets.mapping.engine.building import Builder
 from ckpt_widgets.mapping.engine.groups import Group
 from ckpt_widgets.mapping.engine.judging import DTYPE_MISMATCH
-from ckpt_widgets.mapping.engine.quantized import essential_helpers, kept_helpers
 from ckpt_widgets.mapping.engine.sides import Side
-from ckpt_widgets.mapping.hooks import Hooked
-from ckpt_widgets.mapping.language.patterns import SLOT
 from ckpt_widgets.mapping.notices.base import Notice, Result, added_ops
-from ckpt_widgets.mapping.ops.base import Join
-from ckpt_widgets.mapping.ops.numeric import Cast, Elementwise, holds_every_value
+from ckpt_widgets.mapping.ops.numeric import Cast, holds_every_value
 
 if TYPE_CHECKING:
     from ckpt_widgets.mapping.plan import Plan
@@ -93,47 +89,3 @@ def integer_casts(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
         names = listed(dict.fromkeys(group.label(plan.planner.codes) for group in groups))
         message = f"Line {line} casts integers to a floating type, which rounds large ones: {names}. Add a where."
         yield Notice("integer-cast", message, line, groups=tuple(groups))
-
-
-def parted_scales(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
-    source, verdict = plan.planner.source_side, plan.verdict
-    if not (weights := [each for each in results if each.group.role.scheme]):
-        return
-    landing, rows = kept_helpers(verdict.groups, source)
-    found: dict[str, list[Group]] = {}
-    for weight in weights:
-        helpers = essential_helpers(weight.group, source)[:, 0]
-        for column in helpers.T:
-            for number in np.flatnonzero(np.bincount(landing[column])).tolist():
-                own = np.flatnonzero(landing[column] == number)
-                cause = _parting(source, weight, own, verdict.groups[number], rows[column[own]])
-                if cause:
-                    found.setdefault(cause, []).append(weight.group)
-    for cause, groups in found.items():
-        names = listed(dict.fromkeys(group.label(plan.planner.codes) for group in groups))
-        message = f"{names}: this quantized weight {cause}. Treat both alike, or dequantize it first."
-        yield Notice("quantized", message, groups=tuple(dict.fromkeys(groups)))
-
-
-def _parting(source: Side, result: Result, rows: np.ndarray, helper: Group, helper_rows: np.ndarray) -> str:
-    """How the weight's rows and those of a helper have come apart, if they have."""
-    weight = result.group
-    old_weight, old_helper = (source.records[each.order[0]] for each in (weight, helper))
-    if result.is_hooked and (weight.spec.dtype != old_weight.dtype or weight.spec.shape != old_weight.shape):
-        return "is cast or reshaped by a hook, without its scales being folded in"
-    moves = [[type(op) for _, op in each.ops if not isinstance(op, Elementwise | Hooked)] for each in (weight, helper)]
-    if moves[0] != moves[1] and (old_helper.numel > 1 or any(issubclass(op, Join) for op in moves[0])):
-        return "and its scales go through different ops, so they may no longer line up"
-    was_stem = source.keys[helper.order[helper_rows[0]]].startswith(source.keys[weight.order[rows[0]]])
-    # A target that has the weight's key settles what the scales are called; it cannot settle whose they are.
-    stem = weight.template if was_stem and result.target < 0 else "".join(weight.template.rpartition(".")[:2])
-    slots = range(stem.count(SLOT))
-    if not helper.template.startswith(stem) or not all(
-        np.array_equal(
-            np.broadcast_to(weight.numbers[slot], weight.count)[rows],
-            np.broadcast_to(helper.numbers[slot], helper.count)[helper_rows],
-        )
-        for slot in slots
-    ):
-        return "is renamed apart from its scales"
-    return ""
