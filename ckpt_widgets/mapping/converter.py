@@ -174,8 +174,10 @@ class Converter:
         **options: Any,
     ) -> "ExportReport":
         """Stream what `state_dict` gives to a file or a folder. `options` are format, ties, metadata and progress."""
-        from ckpt_widgets.mapping.export import export_tensors
+        from ckpt_widgets.mapping.export import ExportOptions, export_tensors
 
+        if unknown := options.keys() - ExportOptions.__annotations__.keys():
+            raise TypeError(f"export() got an unexpected keyword argument {min(unknown)!r}")
         conversion = self._convert(missing, unexpected, dtype)
         transformed = {*conversion.transformed, *conversion.cast}.difference(conversion.filled, conversion.tied)
         return export_tensors(

@@ -291,3 +291,9 @@ def test_match_counts_and_folded_rows():
         ("l.#.a", ("l.#.w1",), 10, "dropped", (1, 3)),
         ("l.#.w2", ("l.#.w2",), 10, "dropped", (3,)),
     ]
+
+
+@pytest.mark.parametrize("name", ["shard_size", "nest", "source"])
+def test_export_takes_only_its_documented_options(tmp_path, name):
+    with pytest.raises(TypeError, match=rf"export\(\) got an unexpected keyword argument '{name}'"):
+        cw.Converter({"w": torch.ones(1)}).export(tmp_path / "w.pt", **{name: ()})
