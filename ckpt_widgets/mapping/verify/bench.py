@@ -22,8 +22,6 @@ _SINGLE_PRECISION_TOLERANCE = 1e-4
 
 
 class Bench:
-    """Try rules while the runner's weights are due to be restored: each trial loads others."""
-
     def __init__(
         self, planner: Planner, reference: Recording, runner: Runner, inputs: Any, tolerance: float | None
     ) -> None:
@@ -41,6 +39,10 @@ class Bench:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CheckpointWarning)  # the run settles what they only suspect
             conversion = convert(self._planner.plan(text), missing="skip", unexpected="drop")
+        with self._runner.weights_restored():  # after each trial, since the source may be this model's own tensors
+            return self._run(text, conversion, isolate=isolate)
+
+    def _run(self, text: str, conversion: Conversion, *, isolate: bool) -> Trial:
         names = self._load(conversion)
         if self._called is None:
             called = self._called = set()

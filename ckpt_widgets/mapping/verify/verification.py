@@ -33,7 +33,7 @@ def verify(
     given = example_inputs if target_inputs is None else target_inputs
     inputs = reference.inputs if given is None else portable_inputs(given)
     bench = Bench(planner_of(converter), reference, runner, inputs, tolerance)
-    with runner.weights_restored(), runner.widened(inputs):
+    with runner.widened(inputs):
         trial = bench.try_rules(converter.rules, isolate=isolate)
         if trial.output_error is None and all(step.error is None for step in trial.steps):
             raise CheckpointError(

@@ -209,3 +209,13 @@ def test_a_target_that_is_loaded_already_does_not_prove_partial_rules(models):
 def test_a_recording_is_a_file_whatever_its_name(models, tmp_path):
     path = cw.record_outputs(models[0], TOKENS, tmp_path / "outputs")
     assert path.is_file() and cw.Converter(*models, RULES).verify(path, models[1]).ok
+
+
+def test_one_live_model_may_be_the_source_and_the_target():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    before = copy.deepcopy(model.state_dict())
+    report = cw.Converter(model, model, "0.weight | transpose").verify(model, model, torch.randn(3, 4))
+    assert report.first_divergence == "0" and "makes the port agree" in str(report)
+    mended = cw.Converter(model, model, report.proposal).state_dict()
+    assert all(torch.equal(each[key], before[key]) for each in (mended, model.state_dict()) for key in before)
