@@ -40,7 +40,8 @@ def diff(a: Any, b: Any, *, executor: Executor | None = None, progress: Progress
     To compare through rules, give `converter.checkpoint()` as one side.
     """
     first, second = as_checkpoint(a), as_checkpoint(b)
-    left, right = _comparable(first, second), _comparable(second, first)
+    rescaled = _rescaled(first, second, executor)
+    left, right = _comparable(first, second, rescaled), _comparable(second, first, rescaled)
     with gc_paused():
         keys = list(left | right)
         status = np.array([_status(left.get(key), right.get(key)) for key in keys], object)
@@ -52,6 +53,10 @@ def diff(a: Any, b: Any, *, executor: Executor | None = None, progress: Progress
     index = pd.Index(keys, dtype=object, name="key")
     frame = pd.DataFrame(columns, index[compared]).reindex(index)
     status[(frame["differing"] > 0).to_numpy()] = "changed"
+    # Where a weight cannot be unpacked, its scales still tell that it has changed, though not by how much.
+    opaque = index.isin([key for key in rescaled if left[key] is first.records[key]]) & (status == "same")
+    status[opaque] = "changed"
+    frame.loc[opaque, ["max_abs", "rel_l2", "cosine", "differing", "norm_diff"]] = np.nan
     frame.insert(0, "status", status)
     frame["relation"], frame["differing"] = frame["relation"].fillna(""), frame["differing"].astype("Int64")
     sides = {"a": _describe(first, left, index), "b": _describe(second, right, index)}
@@ -81,12 +86,30 @@ def summarize_diff(frame: pd.DataFrame) -> str:
     return f"{text} {'; '.join(causes)}." if causes else text
 
 
-def _comparable(own: Checkpoint, other: Checkpoint) -> dict[str, TensorRecord]:
+def _rescaled(first: Checkpoint, second: Checkpoint, executor: Executor | None) -> set[str]:
+    """The weights that both sides quantize by one scheme, but whose scales or other helpers differ."""
+    rescaled: set[str] = set()
+    owners, pairs = [], []
+    for key, weight in first.quantized.items():
+        if (other := second.quantized.get(key)) is None or other.scheme != weight.scheme:
+            continue
+        for role in weight.helpers | other.helpers:
+            a, b = first.records.get(weight.helpers.get(role, "")), second.records.get(other.helpers.get(role, ""))
+            if a is None or b is None or _status(a, b) != "same":
+                rescaled.add(key)
+            elif a.blob and b.blob:
+                owners.append(key)
+                pairs.append((a, b))
+    counts = compare_records(pairs, executor, None)[:, figure.DIFFERING]
+    return rescaled | {key for key, count in zip(owners, counts, strict=True) if count}
+
+
+def _comparable(own: Checkpoint, other: Checkpoint, rescaled: set[str]) -> dict[str, TensorRecord]:
     """The records, with a quantized weight in real numbers where the other side does not pack it alike."""
     records = dict(own.records)
     for key, weight in own.quantized.items():
         counterpart = other.quantized.get(key)
-        if key in other.records and not (counterpart and counterpart.scheme == weight.scheme):
+        if key in rescaled or (key in other.records and not (counterpart and counterpart.scheme == weight.scheme)):
             try:
                 records[key] = dequantized(key, own.records, weight)
             except CheckpointError:
@@ -128,13 +151,15 @@ def _measure(pairs: list[_Pair], executor: Executor | None, progress: Progress |
         figures[[figure.FACTOR_LOW, figure.FACTOR_HIGH]],
     )
     is_cast = np.array([a.dtype != b.dtype for a, b in pairs], bool)
-    is_single = np.array([a.numel == 1 for a, _ in pairs], bool)  # any change of one value is an offset and a factor
+    sizes = np.array([a.numel for a, _ in pairs], np.int64)
+    is_single = sizes == 1  # any change of one value is an offset and a factor
+    mostly_moved = figures[figure.DIFFERING] > sizes / 2  # noise below one step of the dtype fits an offset too
     within_rounding = (factors[0] <= 1) & (factors[1] >= 1)
     causes = {
         "non-finite": is_broken,
         "rounding": within_rounding & is_cast & ~is_same,
         "": is_same | within_rounding | is_single,
-        "offset": _is_bounded(*offsets) & (offsets[0] * offsets[1] > 0),
+        "offset": _is_bounded(*offsets) & (offsets[0] * offsets[1] > 0) & mostly_moved,
         "factor": _is_bounded(*factors),
     }
     relation = np.select(list(causes.values()), list(causes), "").astype(object)

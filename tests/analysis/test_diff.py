@@ -154,3 +154,24 @@ def test_the_tree_adds_up():
     assert (layers["counts"]["changed"], layers["counts"]["same"]) == (1, 3)
     assert [layers["rel_l2"], layers["max_abs"]] == pytest.approx([0.5 * 3**0.5 / before.norm().item(), 0.5], 1e-6)
     assert rows["model.layers.2."]["rel_l2"] == 0
+
+
+def test_a_quantized_weight_changes_with_its_scale():
+    a = {"fc.weight": randn(4, 4).to(torch.float8_e4m3fn), "fc.weight_scale": torch.tensor(1.0)}
+    row = cw.diff(a, a | {"fc.weight_scale": torch.tensor(2.0)}).loc["fc.weight"]
+    assert (row["status"], row["relation"], row["amount"]) == ("changed", "factor", 2)
+    assert set(cw.diff(a, dict(a))["status"]) == {"same"}
+
+
+def test_a_weight_that_cannot_be_unpacked_changes_with_its_scale_too():
+    a = {"fc.W_q": torch.ones(4, 4, dtype=torch.uint8), "fc.scale": torch.ones(4)}
+    frame = cw.diff(a, a | {"fc.scale": torch.full((4,), 2.0)})
+    assert frame.loc["fc.W_q", "status"] == "changed" and np.isnan(frame.loc["fc.W_q", "rel_l2"])
+    assert "2 changed" in summarize_diff(frame)
+
+
+def test_a_few_values_that_move_by_one_step_are_no_offset():
+    a = torch.ones(128, dtype=torch.bfloat16)
+    b = a.clone()
+    b[:20] += 2**-7
+    assert compare(a, b)[["status", "relation"]].tolist() == ["changed", ""]
