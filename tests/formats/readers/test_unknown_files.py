@@ -12,7 +12,7 @@ import ckpt_widgets as cw
         ("m.pt", bytes(300), "zeros only"),
         ("m.pt", b"<!doctype html>", "web page"),
         ("m.pt", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("m.pt", gzip.compress(b"weights"), "gzip archive"),
+        ("m.pt", gzip.compress(b"weights", mtime=0), "gzip archive"),
         ("m.pt", b"PK\3\4" + bytes(99), "cut short"),
         ("m.pt", b"Entry not found, sorry", "starts with b'Entry not found"),
         ("m.index.json", b"// shards\n{}", "not valid JSON"),
