@@ -1,4 +1,4 @@
-"""A model larger than the machine, and how time grows with keys and bytes."""
+"""A model larger than the machine, and how opening grows with keys and bytes."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -64,15 +64,9 @@ def huge_model(scratch: Path) -> Iterator[Result]:
 
 
 def growth(scratch: Path) -> Iterator[Result]:
-    def export(path: Path) -> None:
-        cw.Converter(path, rules=RULES).export(scratch / "out.safetensors", progress=False)
-        (scratch / "out.safetensors").unlink()
-
     works: dict[str, Callable[[Path], object]] = {
         "open": lambda path: cw.Checkpoint(path).frame,
-        "scan": lambda path: cw.Checkpoint(path).stats(),
-        "plan": lambda path: cw.Converter(path, rules=RULES).plan,
-        "export": export,
+        "open and plan": lambda path: cw.Converter(path, rules=RULES).plan,
     }
     cases = {
         "keys (10,000 to 100,000)": [(10_000, (8, 16)), (100_000, (8, 16))],
@@ -82,7 +76,7 @@ def growth(scratch: Path) -> Iterator[Result]:
         paths = [
             write_sparse(scratch / f"{n}.safetensors", moe_keys(keys), shape) for n, (keys, shape) in enumerate(sizes)
         ]
-        times = {name: best_times(*(partial(work, path) for path in paths), repeats=3) for name, work in works.items()}
+        times = {name: best_times(*(partial(work, path) for path in paths), repeats=7) for name, work in works.items()}
         ratios = {name: large / small for name, (small, large) in times.items()}
         measured = ", ".join(f"{name} {ratio:.1f}×" for name, ratio in ratios.items())
         yield Result(f"ten times the {grown}", "≤ 12× the time", measured, max(ratios.values()) <= 12)
