@@ -176,3 +176,12 @@ def test_patterns_keep_their_modules_when_rules_rename_them(tmp_path):
     folder = save_adapter(tmp_path, tensors, alpha_pattern={"transformer.h.0.q": 20})
     found = merged({"h.0.q.weight": torch.zeros(8, 8)}, folder, adapter_rules="transformer ->")
     torch.testing.assert_close(found["h.0.q.weight"], 10 * update(tensors, f"{PREFIX}transformer.h.0.q"))
+
+
+@pytest.mark.parametrize("outputs", [4, 6])
+def test_a_paddle_linear_gets_the_update_transposed(outputs):
+    paddle = pytest.importorskip("paddle")
+    base = paddle.nn.Sequential(paddle.nn.Linear(4, outputs, bias_attr=False))
+    adapter = {"0.lora_A.weight": torch.randn(2, 4), "0.lora_B.weight": torch.randn(outputs, 2)}
+    expected = torch.tensor(base[0].weight.numpy()) + update(adapter, "0").T
+    torch.testing.assert_close(merged(base, adapter, adapter_scale=1)["0.weight"], expected)

@@ -39,6 +39,7 @@ class Weight:
     pieces: tuple[Piece, ...]
     shape: Shape
     is_any_way_round: bool = False  # a layer's weight is [out, in], but a bare stack of experts may be [in, out]
+    is_transposed: bool = False  # Paddle stores a Linear's weight as [in, out]
 
 
 class Base:
@@ -63,8 +64,11 @@ class Base:
         return self._usual_keys.get(usual_spelling(path))
 
     def weight(self, path: str) -> Weight | None:
-        key = self.key(path)
-        return None if key is None else Weight((Piece(key, None, 0, self.shapes[key][0]),), self.shapes[key])
+        if (key := self.key(path)) is None:
+            return None
+        shape = self.shapes[key]
+        is_transposed = len(shape) == 2 and self.records[key].backend == "paddle"
+        return Weight((Piece(key, None, 0, shape[0]),), shape, is_transposed=is_transposed)
 
     def expert(self, container: str, expert: int, projection: str) -> Weight | None:
         """An expert's weight, whether experts have a key each or are stacked, and gate and up are one or two."""
@@ -73,12 +77,12 @@ class Base:
         projection = projection_of(projection)
         if projection == "gate_up_proj":
             gate, up = (self._stored_expert(container, expert, name) for name in ("gate_proj", "up_proj"))
-            if gate and up and gate.shape == up.shape:
+            if gate and up and gate.shape == up.shape and not gate.is_transposed:
                 return Weight(gate.pieces + up.pieces, (2 * gate.shape[0], *gate.shape[1:]))
         elif projection in ("gate_proj", "up_proj"):
             both, down = (self._stored_expert(container, expert, name) for name in ("gate_up_proj", "down_proj"))
             # Models that store [in, out] may interleave gate and up, so only [out, in] is cut in halves.
-            if both and down and both.shape == (2 * down.shape[1], down.shape[0]):
+            if both and down and not both.is_transposed and both.shape == (2 * down.shape[1], down.shape[0]):
                 rows = down.shape[1]
                 piece = both.pieces[0]._replace(start=rows * (projection == "up_proj"), rows=rows)
                 return Weight((piece,), (rows, both.shape[1]))

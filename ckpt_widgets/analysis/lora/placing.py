@@ -169,7 +169,7 @@ def _same(update: Shape, weight: Shape) -> bool:
 
 
 def _possible_ways(module: Module, weight: Weight, adapter: Adapter) -> tuple[bool, ...]:
-    if module.is_embedding:
+    if module.is_embedding or weight.is_transposed:
         return (True,)
     if is_peft_fused(module):
         return (False, True) if (stated := adapter.layout.orientation) == "auto" else (stated == "transposed",)
