@@ -49,7 +49,7 @@ def expert_at(scan: ExpertScan, grid: Grid, row: int, column: int) -> Expert:
     }
     figures = {each["matrix"]: each for each in rows[["matrix", *FIGURES, "flag"]].to_dict("records")}
     stored = {role: scan.adapter.checkpoint.records[module.keys[role]] for role in views}
-    return Expert(module, index, number, views, figures, stored)  # type: ignore[arg-type]
+    return Expert(module, index, number, views, figures, stored)
 
 
 def describe_expert(expert: Expert) -> dict[str, Any]:

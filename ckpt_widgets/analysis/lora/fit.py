@@ -143,11 +143,12 @@ def _judge(key: str, record: TensorRecord, base: Base, *, is_copy: bool) -> tupl
 
 
 def _about_misfits(fit: Fit) -> Iterator[Note]:
-    misfits = [(each.module.name, each) for each in fit.placements if each.status not in (OK, INCOMPLETE)]
+    misfits = [(each.module.name, each.status, each.hint) for each in fit.placements if each.status != INCOMPLETE]
+    misfits += [(each.source, each.status, each.hint) for each in fit.replacements]
     groups: dict[str, list[tuple[str, str]]] = {}
-    for name, each in [*misfits, *((each.source, each) for each in fit.replacements if each.status != OK)]:
-        if not (fit.rule and each.status == MISSING):
-            groups.setdefault(each.status, []).append((name, each.hint))
+    for name, status, hint in misfits:
+        if status != OK and not (fit.rule and status == MISSING):
+            groups.setdefault(status, []).append((name, hint))
     for (name, hint), *others in groups.values():
         yield Note(ERROR, f"{name}: {hint}" + (f" ({len(others):,} more like it)" if others else ""))
 

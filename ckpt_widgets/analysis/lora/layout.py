@@ -66,7 +66,7 @@ def orient(factors: Views, orientation: str) -> tuple[Views, set[str]]:
     if orientation != "auto":
         return (turned, set(factors)) if orientation == "transposed" else (factors, set())
     # The rank is the size that A and B have in common, and it is no greater than their other sides.
-    readings = []
+    readings: list[tuple[int, int, Views, set[str]]] = []
     for roles in (set(), {"A", "B"}, {"B"}, {"A"}):
         views = {role: turned[role] if role in roles else record for role, record in factors.items()}
         ranks = {rank_of(role, view.shape[-2:]) for role, view in views.items()}
