@@ -92,6 +92,9 @@ class MixModule:
 
         Missing and unexpected keys are warned of and returned; with `strict` they are an error too.
         """
+        if not isinstance(state_dict, Mapping):
+            kind = type(state_dict).__name__
+            raise StateDictError(f"A {kind} is no state dict. To load a file, use load_state_dict_from_file.")
         own, live = self.state_dict(), LiveTensors()
         given = state_dict.records if isinstance(state_dict, Checkpoint) else state_dict
         missing, unexpected = [key for key in own if key not in given], [key for key in given if key not in own]

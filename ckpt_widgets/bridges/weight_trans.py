@@ -97,7 +97,8 @@ class WeightTrans:
             if self.__transfers_by_default():
                 return weight.float() if weight.is_floating_point() else weight
             # An array always has values, so this fails on a meta tensor and is called again with the real one.
-            return read_array(record_of(self.transfer_weight(key, from_torch(weight)), "transfer_weight's result"))
+            values = self.transfer_weight(key, from_torch(weight))
+            return DROP if values is DROP else read_array(record_of(values, "transfer_weight's result"))
 
         return KeyMappingEditor(Converter(*self.__sides, source2target_rule=rename, transfer_weight=transfer))
 
@@ -148,6 +149,9 @@ class WeightTrans:
                 if key in target or isinstance(error, CheckpointError | MemoryError):
                     raise
                 print(f"Dropped {key}: {type(error).__name__}: {error}")
+                continue
+            if values is DROP:
+                print(f"Dropped {key}: transfer_weight returned DROP")
                 continue
             converted[new_key] = record_of(values, f"What transfer_weight returns for {new_key}")
             origins[new_key].append(key)

@@ -157,3 +157,9 @@ def test_devices(monkeypatch):
         monkeypatch.setattr(owner, "to", lambda self, device: moves.append(device))
     model.to("gpu:1").to(torch.device("cuda"))
     assert moves == ["cuda:1", "gpu:1"] * 2 + ["cuda", "gpu"] * 2
+
+
+@pytest.mark.parametrize("given", ["weights.pkl", None])
+def test_what_is_no_state_dict_is_refused(given):
+    with pytest.raises(cw.CheckpointError, match="load_state_dict_from_file"):
+        Net().load_state_dict(given)

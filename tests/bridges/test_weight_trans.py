@@ -195,3 +195,14 @@ def test_it_displays_as_the_editor_on_its_hooks(files):
     trans.editor.rules = "old.weight | transpose\nspare | drop"
     assert trans.source2target("", "dict")["new.weight"].astype("float32").tolist() == [[0, 1, 2], [3, 4, 5]]
     trans.editor.close()
+
+
+def test_transfer_weight_may_drop_a_key():
+    class Dropping(Renaming):
+        def transfer_weight(self, key, source_weight):
+            return cw.DROP if key == "same.bias" else source_weight
+
+    trans = Dropping(SOURCE, TARGET)
+    with pytest.warns(CheckpointWarning, match="unfilled.*same.bias"):
+        assert list(trans.source2target("", "numpy")) == ["new.weight", "same.steps"]
+    assert "dropped" in set(trans.editor.plan["status"])
