@@ -129,6 +129,14 @@ def test_an_old_attention_adapter_counts_twice_as_in_peft(tmp_path):
     assert_same(cw.Converter(model, adapter=tmp_path).state_dict(), expected)
 
 
+def test_a_live_adapter_merges_at_the_scale_that_it_has_now():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    adapted = trained(model, lora(target_modules=["0", "1"], use_rslora=True))
+    adapted.base_model.model[1].scale_layer(0.25)
+    merged = cw.Converter(model, adapter=adapted).state_dict()
+    assert_same(merged, adapted.merge_and_unload().state_dict())
+
+
 def test_a_grown_vocabulary_is_carried_over(tmp_path):
     model = causal("llama", tie_word_embeddings=True)
     model.save_pretrained(tmp_path / "base")

@@ -1,6 +1,7 @@
 """The JSON files that travel with weights: configs and shard indexes."""
 
 import json
+import math
 from typing import Any
 
 import msgspec
@@ -54,11 +55,29 @@ def attach_model_config(contents: Contents, model: Any) -> None:
             contents.sidecars[name] = json.loads(as_json())
     adapters = getattr(model, "peft_config", None)
     if isinstance(adapters, dict) and len(adapters) == 1:
-        settings = next(iter(adapters.values())).to_dict()
+        ((adapter, config),) = adapters.items()
+        settings = config.to_dict()
+        if rescaled := _rescaled_alphas(model, adapter, is_rslora=bool(settings.get("use_rslora"))):
+            stated = settings.get("alpha_pattern") or {}
+            settings["alpha_pattern"] = rescaled | stated | rescaled  # first in order, and with their own values
         contents.sidecars["adapter_config.json"] = json.loads(json.dumps(settings, default=_plain_setting))
     elif "config.json" in contents.sidecars and hasattr(config, "architectures"):
         contents.sidecars["config.json"]["architectures"] = [type(getattr(model, "_orig_mod", model)).__name__]
     _show_in_meta(contents)
+
+
+def _rescaled_alphas(model: Any, adapter: str, *, is_rslora: bool) -> dict[str, float]:
+    """The alpha that gives each layer's scale as it is now, where `scale_layer` or `set_scale` has changed it."""
+    alphas = {}
+    for path, layer in model.named_modules():
+        tables = [getattr(layer, name, None) for name in ("scaling", "r", "lora_alpha")]
+        values = [table[adapter] for table in tables if isinstance(table, dict) and adapter in table]
+        if len(values) == len(tables):
+            scale, rank, stated = values
+            alpha = scale * (math.sqrt(rank) if is_rslora else rank)
+            if not math.isclose(alpha, stated):
+                alphas[path.removeprefix("base_model.model.")] = alpha
+    return alphas
 
 
 def _plain_setting(value: Any) -> Any:
