@@ -59,11 +59,13 @@ def swaps(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
         if line not in renaming or len(step.hits) < 2 or min(renaming) == line or step.rule.pattern.is_regex:
             continue
         earlier = {each for each in renaming if each < line}
-        givers = {
-            0 if earlier.isdisjoint(group.lines) else _giver(group, match, step.rule.pattern, plan.planner.codes)
-            for group, match in step.hits
-        }
-        if len(givers) > 1 and (giver := max(givers)) in renaming:
+        givers: dict[int, set[int]] = {}  # for each item of the brace lists, which is a name of its own
+        for group, match in step.hits:
+            giver = (
+                0 if earlier.isdisjoint(group.lines) else _giver(group, match, step.rule.pattern, plan.planner.codes)
+            )
+            givers.setdefault(match.choice, set()).add(giver)
+        if (giver := max((max(lines) for lines in givers.values() if len(lines) > 1), default=0)) in renaming:
             touched = tuple(each.group for each in results if giver in each.group.lines and line in each.group.lines)
             message = (
                 f"Line {line} renames again the keys that line {giver} renamed, along with others that already had "

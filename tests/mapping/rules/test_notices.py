@@ -55,6 +55,7 @@ def test_a_rule_that_matches_nothing_is_flagged(rules, cause):
         ("h.0 -> h.1\nh.1 -> h.2", ["swap"]),
         ("{a,b} -> {b,a}", []),
         ("a -> t\nb -> a\nt -> b", []),
+        ("a -> t\n{t,b} -> {x,y}", []),
         ("a -> attn.a\nb -> attn.b\nattn -> x", []),
         ("a | transpose\nweight | transpose", ["transposed-twice"]),
         ("a -> {x,y} | split 0", ["even-split"]),
