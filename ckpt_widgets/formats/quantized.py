@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -45,8 +46,11 @@ class Quantized:
 def bind_quantized(tensors: Mapping[str, TensorRecord], config: Mapping[str, Any]) -> dict[str, Quantized]:
     """The quantized weights by key. `config` is the model's `quantization_config`, which may be empty."""
     bound: dict[str, Quantized] = {}
-    candidates = [key for key, record in tensors.items() if record.dtype.startswith(_PACKING_DTYPES)]
-    # bitsandbytes may keep its nibbles in a floating type, for FSDP's sake.
+    packing = {name for name in set(map(attrgetter("dtype"), tensors.values())) if name.startswith(_PACKING_DTYPES)}
+    if not packing:
+        return bound
+    candidates = [key for key, record in tensors.items() if record.dtype in packing]
+    # bitsandbytes may keep its nibbles in a floating type, for FSDP's sake; its state is still uint8.
     candidates += [key.removesuffix(".absmax") for key in tensors if key.endswith(".absmax")]
     for key in candidates:
         if key in tensors and (weight := _bind(key, tensors, config)):
