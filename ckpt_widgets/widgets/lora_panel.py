@@ -1,6 +1,5 @@
 """The heatmap's half in the kernel, as a tab of the explorer or alone."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from html import escape
@@ -214,7 +213,7 @@ class LoraPanel(Panel, LoraSettings):
     def raw(self, across: str, cells: list[list[int]], role: str, start: int, stop: int) -> dict[str, Any]:
         reading = self._ready()
         experts = [expert_at(reading.scan, reading.grids[across], *cell) for cell in cells]
-        sides: list[tuple[Sequence[Any], ...]] = [
+        sides: list[tuple[list[str], Any, Any]] = [
             raw_values(each, role, start, stop) if role in each.views else ([], [], []) for each in experts
         ]
         rows = [

@@ -89,7 +89,8 @@ class _Saved:
     def read_index(self, index: Location) -> None:
         self.files[index.name] = index.blob()
         metadata = _attributes(self.loader.load_part(self.files[index.name]))
-        self._paths |= metadata.get("planner_data") if isinstance(metadata.get("planner_data"), dict) else {}
+        if isinstance(paths := metadata.get("planner_data"), dict):
+            self._paths |= paths
         chunk_count = 0
         for key, node in _as_dict(metadata["state_dict_metadata"]).items():
             described = self._described[_as_text(key)] = _attributes(node)
