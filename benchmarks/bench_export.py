@@ -63,20 +63,21 @@ def export(source: Path, out: Path, **options: str) -> Removing:
     return Removing(out)
 
 
+def copy(source: Path, out: Path) -> Removing:
+    subprocess.run(["cp", source, out], check=True)
+    return Removing(out)
+
+
 def speed(source: Path) -> Iterator[Result]:
     from safetensors.torch import load_file, save_file
 
     out = source.with_name("out.safetensors")
 
-    def copy() -> Removing:
-        subprocess.run(["cp", source, out], check=True)
-        return Removing(out)
-
     def load_and_save() -> Removing:
         save_file({key.replace("layers", "model.blocks"): value for key, value in load_file(source).items()}, out)
         return Removing(out)
 
-    ours, cp, library = best_times(lambda: export(source, out), copy, load_and_save)
+    ours, cp, library = best_times(lambda: export(source, out), lambda: copy(source, out), load_and_save)
     work = "rename-only export of 1 GB safetensors"
     yield Result(work, "≤ 1.2× `cp`", f"{ours / cp:.2f}× ({seconds(ours)}, {seconds(cp)})", ours <= 1.2 * cp)
     measured = f"{ours / library:.2f}× ({seconds(ours)}, {seconds(library)})"
@@ -115,8 +116,9 @@ def loads_in_torch(source: Path, out: Path) -> Result:
 def growth(what: str, small: Path, large: Path, shard_size: str) -> Result:
     out = small.with_name("out")
     works = (lambda source=source: export(source, out, max_shard_size=shard_size) for source in (small, large))
-    short, long = best_times(*works, repeats=7)
-    measured = f"{long / short:.1f}× ({seconds(long)}, {seconds(short)})"
+    copies = (lambda source=source: copy(source, out) for source in (small, large))
+    short, long, short_copy, long_copy = best_times(*works, *copies, repeats=9)
+    measured = f"{long / short:.1f}× ({seconds(long)}, {seconds(short)}); `cp` {long_copy / short_copy:.1f}×"
     return Result(f"sharded export, ten times the {what}", "≤ 12× the time", measured, long <= 12 * short)
 
 

@@ -15,7 +15,12 @@ RULES = "\n".join(
         *("^model -> net", "layers.{i} -> blocks.{i+1}", "self_attn -> attn", "mlp -> moe"),
         *(f"{name}_proj -> w{name}" for name in ("q", "k", "v", "o", "gate", "up", "down")),
         *("wq.weight | transpose", "wk.weight | transpose", "{wgate,wup} -> {w1,w3}", "wdown -> w2"),
-        *("experts.{e} -> local.{e}", "weight$ -> kernel", "blocks.{i} | where i>200 | drop", "attn -> mixer"),
+        *(
+            "experts.{e} -> local.{e}",
+            "weight$ -> kernel",
+            "blocks.{i}.attn | where i%2=0 | cast float32",
+            "attn -> mixer",
+        ),
         "^net ->",
     ]
 )
