@@ -216,13 +216,14 @@ class LoraPanel(Panel, LoraSettings):
         sides: list[tuple[list[str], Any, Any]] = [
             raw_values(each, role, start, stop) if role in each.views else ([], [], []) for each in experts
         ]
+        indices = max((side[0] for side in sides), key=len)
         rows = [
             {
                 "index": index,
                 "indexed": [indexed[at] if at < len(indexed) else None for _, indexed, _ in sides],
                 "stored": [stored[at] if at < len(stored) else None for _, _, stored in sides],
             }
-            for at, index in enumerate(max((side[0] for side in sides), key=len))
+            for at, index in enumerate(indices)
         ]
         total = max((each.views[role].numel for each in experts if role in each.views), default=0)
         return {"total": total, "start": start, "rows": rows}
