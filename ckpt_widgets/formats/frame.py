@@ -1,6 +1,8 @@
 """The table with one row per tensor. Work is done once per distinct shape or key pattern, then spread to rows."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import count
 from operator import attrgetter
 from typing import Any
 
@@ -22,7 +24,8 @@ def build_frame(tensors: Tensors, quantized: Mapping[str, Quantized], contents: 
         alike, firsts = _group(map(attrgetter("dtype", "shape", "stride", "encoding", "backend"), records))
         examples = [records[row] for row in firsts]
         in_blob, firsts = _group(map(attrgetter("blob"), records))
-        files = [_short_name(blob.name, contents) if (blob := records[row].blob) else "" for row in firsts]
+        names = [blob.name if (blob := records[row].blob) else "" for row in firsts]
+        files = map({name: _short_name(name, contents) for name in set(names)}.get, names)
         columns = {
             "shape": _objects(each.shape for each in examples)[alike],
             "dtype": _objects(each.encoding.name if each.encoding else each.dtype for each in examples)[alike],
@@ -47,8 +50,10 @@ def _objects(values: Iterable[Any]) -> np.ndarray:
 
 def _group(values: Iterable[Hashable]) -> tuple[np.ndarray, Sequence[int]]:
     """A code for each value, equal for equal values, and the first row of each code."""
-    codes = pd.factorize(_objects(values), use_na_sentinel=False)[0]
-    return codes, np.flatnonzero(~pd.Series(codes).duplicated().to_numpy()).tolist()
+    numbers: dict[Hashable, int] = defaultdict(count().__next__)
+    codes = np.fromiter(map(numbers.__getitem__, values), np.int64)
+    # Codes count up from zero, so the running maximum steps at each first row.
+    return codes, np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1)).tolist()
 
 
 def _short_name(file: str, contents: Contents) -> str:
@@ -60,9 +65,7 @@ def _kinds(keys: list[str], tensors: Tensors, alike: np.ndarray) -> np.ndarray:
     patterns = "\0".join(keys).translate(_DROP_DIGITS).split("\0")
     if len(patterns) != len(keys):
         patterns = keys
-    pattern_codes = pd.factorize(_objects(patterns))[0]
-    codes = pd.factorize(pattern_codes * (len(keys) + 1) + alike)[0]
-    firsts = np.flatnonzero(~pd.Series(codes).duplicated().to_numpy())
+    codes, firsts = _group(zip(patterns, alike.tolist(), strict=True))
     kinds = _objects(kind_of(keys[row], tensors) for row in firsts)[codes]
     # In a Sequential, `0.bias` and `1.bias` look alike and may belong to a convolution and a norm.
     numbered = np.array([patterns[row].endswith("..bias") or patterns[row] == ".bias" for row in firsts], bool)
@@ -75,9 +78,10 @@ def _ties(keys: list[str], tensors: Tensors, in_blob: np.ndarray) -> np.ndarray:
     tied_to = np.full(len(keys), None, object)
     starts = np.fromiter(map(attrgetter("start"), tensors.values()), np.int64, len(keys))
     # Equal places give equal numbers; `identity` then settles the few rows that are left.
-    places = pd.Series(starts * 1_000_003 + in_blob)
+    places = starts * 1_000_003 + in_blob
+    ordered = np.sort(places)
     first_keys: dict[Hashable, str] = {}
-    for row in np.flatnonzero(places.duplicated(keep=False).to_numpy()):
+    for row in np.flatnonzero(np.isin(places, ordered[1:][ordered[1:] == ordered[:-1]])):
         identity = tensors[keys[row]].identity
         if identity is not None and (first := first_keys.setdefault(identity, keys[row])) != keys[row]:
             tied_to[row] = first

@@ -1,6 +1,9 @@
 """safetensors: a length, a JSON header, then the tensors' bytes."""
 
+from collections import defaultdict
+from itertools import chain, count, repeat
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -57,20 +60,21 @@ def index(file: Probe) -> Contents:
     data_start = 8 + header_size
     if data_start > file.blob.size:
         raise cut_short(file.blob, data_start)
+    header = bytearray(header_size)
     with file.blob.open() as reader:
-        header = reader.read(8, header_size)
+        reader.read_into(8, memoryview(header))
     try:
         entries = _ENTRIES.decode(header)
         metadata = _read_metadata(header) if entries.pop(METADATA, None) else {}
         limits.check_limit(file.name, "keys", len(entries), limits.MAX_KEYS)
-        tensors, ends = _records(file, entries, data_start)
-        problems = _check_extents(file, tensors, ends, data_start)
+        tensors, offsets = _records(file, entries, data_start)
+        problems = _check_extents(file, offsets, data_start)
     except (ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
         raise damaged(file.name, f"its safetensors header is not valid ({error})") from error
     return Contents({MAIN_GROUP: tensors}, metadata, problems)
 
 
-def _read_metadata(header: bytes) -> dict[str, Any]:
+def _read_metadata(header: bytearray) -> dict[str, Any]:
     # Writers put it first, where it can be cut out without a pass over every entry.
     if header.startswith(b'{"__metadata__":') and (end := header.find(b"}")) > 0:
         try:
@@ -80,20 +84,24 @@ def _read_metadata(header: bytes) -> dict[str, Any]:
     return msgspec.json.decode(header, type=_Metadata).values or {}
 
 
-def _records(file: Probe, entries: dict[str, Any], data_start: int) -> tuple[Tensors, list[int]]:
-    blob, tensors, ends = file.blob, {}, []
-    known: dict[tuple[str, Shape], tuple[str, Shape, int]] = {}
-    for key, entry in entries.items():
-        if entry is None or type(entry.data_offsets) is str:
-            raise ValueError(f"{key} has no offsets")
-        signature = entry.dtype, entry.shape
-        dtype, shape, nbytes = known.get(signature) or known.setdefault(signature, _describe(file, key, entry))
-        begin, end = entry.data_offsets
-        if end - begin != nbytes or begin < 0:
-            raise ValueError(f"{key} needs {nbytes:,} bytes, but its offsets are {begin:,} and {end:,}")
-        tensors[key] = TensorRecord(dtype, shape, blob, data_start + begin)
-        ends.append(end)
-    return tensors, ends
+def _records(file: Probe, entries: dict[str, Any], data_start: int) -> tuple[Tensors, np.ndarray]:
+    """The tensors, and a row of offsets for each. It goes column by column: a loop in Python takes twice as long."""
+    keys, values = list(entries), list(entries.values())
+    spans = list(map(getattr, values, repeat("data_offsets"), repeat("")))
+    if str in set(map(type, spans)):
+        raise ValueError(f"{keys[list(map(type, spans)).index(str)]} has no offsets")
+    offsets = np.fromiter(chain.from_iterable(spans), np.int64).reshape(-1, 2)
+    numbers: dict[object, int] = defaultdict(count().__next__)
+    codes = np.fromiter(map(numbers.__getitem__, map(attrgetter("dtype", "shape"), values)), np.int64)
+    firsts = np.unique(codes, return_index=True)[1].tolist()
+    described = [_describe(file, keys[row], values[row]) for row in firsts]
+    dtypes, shapes, sizes = (np.fromiter((each[column] for each in described), object) for column in range(3))
+    needed = sizes.astype(np.int64)[codes]
+    for row in np.flatnonzero((offsets[:, 1] - offsets[:, 0] != needed) | (offsets < 0).any(axis=1))[:1]:
+        raise ValueError(f"{keys[row]} needs {needed[row]:,} bytes, but its offsets are {list(spans[row])}")
+    starts = (offsets[:, 0] + data_start).tolist()
+    entries.update(zip(keys, map(TensorRecord, dtypes[codes], shapes[codes], repeat(file.blob), starts), strict=True))
+    return entries, offsets
 
 
 def _describe(file: Probe, key: str, entry: _Entry) -> tuple[str, Shape, int]:
@@ -111,11 +119,10 @@ def _describe(file: Probe, key: str, entry: _Entry) -> tuple[str, Shape, int]:
     return dtype, shape, prod(shape) * ITEMSIZE[dtype]
 
 
-def _check_extents(file: Probe, tensors: Tensors, ends: list[int], data_start: int) -> list[str]:
-    if (needed := data_start + max(ends, default=0)) > file.blob.size:
+def _check_extents(file: Probe, offsets: np.ndarray, data_start: int) -> list[str]:
+    if (needed := data_start + int(offsets.max(initial=0))) > file.blob.size:
         raise cut_short(file.blob, needed)
-    first = np.sort(np.array([record.start for record in tensors.values()], np.int64)) - data_start
-    last = np.sort(np.array(ends, np.int64))
+    first, last = np.sort(offsets.T, kind="stable")
     if (first[1:] < last[:-1]).any():
         raise ValueError("the bytes of two tensors overlap")
     if unused := file.blob.size - data_start - int((last - first).sum()):
