@@ -77,7 +77,7 @@ def speed(source: Path) -> Iterator[Result]:
         save_file({key.replace("layers", "model.blocks"): value for key, value in load_file(source).items()}, out)
         return Removing(out)
 
-    ours, cp, library = best_times(lambda: export(source, out), lambda: copy(source, out), load_and_save)
+    ours, cp, library = best_times(lambda: export(source, out), lambda: copy(source, out), load_and_save, repeats=12)
     work = "rename-only export of 1 GB safetensors"
     yield Result(work, "≤ 1.2× `cp`", f"{ours / cp:.2f}× ({seconds(ours)}, {seconds(cp)})", ours <= 1.2 * cp)
     measured = f"{ours / library:.2f}× ({seconds(ours)}, {seconds(library)})"

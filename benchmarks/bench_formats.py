@@ -28,14 +28,14 @@ def run(scratch: Path) -> Iterator[Result]:
     large, small = _save(scratch / "large.pdparams", 10**9), _save(scratch / "small.pdparams", 10**7)
     ours, theirs = best_times(lambda: cw.Checkpoint(large).frame, lambda: paddle.load(str(large)), repeats=3)
     yield Result(
-        "Frame of a 1 GB .pdparams",
-        "≥ 20× faster than paddle.load",
+        "frame of a 1 GB .pdparams",
+        "≥ 20× faster than `paddle.load`",
         f"{theirs / ours:.0f}× ({seconds(ours)} against {seconds(theirs)})",
         theirs / ours >= 20,
     )
     peaks = [peak_memory(f"import ckpt_widgets as cw; cw.Checkpoint({str(path)!r}).frame") for path in (large, small)]
     yield Result(
-        "Peak memory for that frame",
+        "peak memory for that frame",
         "does not grow with the file",
         f"{format_bytes(peaks[0])} for 1 GB, {format_bytes(peaks[1])} for 10 MB",
         peaks[0] - peaks[1] < _MEMORY_NOISE,
