@@ -26,7 +26,7 @@ def run(scratch: Path) -> Iterator[Result]:
     import paddle
 
     large, small = _save(scratch / "large.pdparams", 10**9), _save(scratch / "small.pdparams", 10**7)
-    ours, theirs = best_times(lambda: cw.Checkpoint(large).frame, lambda: paddle.load(str(large)), repeats=3)
+    ours, theirs = best_times(lambda: cw.Checkpoint(large).frame, lambda: paddle.load(str(large)), repeats=10)
     yield Result(
         "frame of a 1 GB .pdparams",
         "≥ 20× faster than `paddle.load`",
