@@ -10,6 +10,8 @@ import pandas as pd
 _MAX_ROWS = 10_000
 _MAX_DEPTH = 8
 _MAX_VALUE_CHARACTERS = 500
+# Lightning's bookkeeping runs to dozens of rows, which would bury the hyper-parameters.
+_TRAINER_STATE = ("loops", "callbacks", "optimizer_states", "lr_schedulers")
 _SHORT = reprlib.Repr()
 _SHORT.maxlist = _SHORT.maxtuple = 16
 _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 80, 200
@@ -17,7 +19,8 @@ _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 80, 200
 
 def metadata_frame(meta: Mapping[str, Any]) -> pd.DataFrame:
     """A name and a value for each entry. Nested dicts flatten with dots."""
-    rows = list(islice(_flatten(meta, "", 0), _MAX_ROWS + 1))
+    ordered = dict(sorted(meta.items(), key=lambda entry: entry[0] in _TRAINER_STATE))
+    rows = list(islice(_flatten(ordered, "", 0), _MAX_ROWS + 1))
     rows[_MAX_ROWS:] = [("…", "The rest is in checkpoint.meta.")] * (len(rows) > _MAX_ROWS)
     return pd.DataFrame(rows, columns=["name", "value"], dtype=object)
 
