@@ -9,7 +9,6 @@ from ckpt_widgets.core.record import TensorRecord
 
 ATTENTION, FEED_FORWARD, CONVOLUTION = "attention", "feed-forward", "convolution"
 EMBEDDING, NORMALIZATION, OTHER = "embedding", "normalization", "other"
-KINDS = (ATTENTION, FEED_FORWARD, CONVOLUTION, EMBEDDING, NORMALIZATION, OTHER)
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _WEIGHTS = ("weight", "kernel", "weight_v", "weight_orig")
