@@ -62,11 +62,8 @@ def test_each_status_and_the_columns_of_the_plan():
 
 def test_collisions_are_judged_after_the_last_rule():
     source = {"a": torch.zeros(2), "b": torch.zeros(2, 2)}
-    with pytest.warns(CheckpointWarning, match="renames again"):
-        assert statuses(cw.Converter(source, rules="a -> b\nb -> c | where ndim=2\n{b,c} -> {x,y}")) == {
-            "x": "ok",
-            "y": "ok",
-        }
+    converter = cw.Converter(source, rules="a -> b\nb -> c | where ndim=2\n{b,c} -> {x,y}")
+    assert statuses(converter) == {"x": "ok", "y": "ok"} and converter.warnings == []
 
 
 def test_the_ways_through_missing_and_unexpected_keys():
