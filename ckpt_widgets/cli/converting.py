@@ -11,9 +11,8 @@ from ckpt_widgets.cli.terminal import FOUND, OK, Outcome, table
 from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.mapping.converter import Converter, plan_of
+from ckpt_widgets.mapping.engine.judging import REFUSED
 from ckpt_widgets.mapping.plan import Plan
-
-_REFUSED = ("error", "collision", "unexpected", "missing", "shape_mismatch")
 
 
 def suggest(options: Namespace) -> Outcome:
@@ -22,7 +21,7 @@ def suggest(options: Namespace) -> Outcome:
     converter = _converter(options)
     converter.rules = converter.suggest()
     frame = plan_of(converter).frame
-    unmapped = frame.loc[frame["status"].isin(_REFUSED), "key"].tolist()
+    unmapped = frame.loc[frame["status"].isin(REFUSED), "key"].tolist()
     if unmapped:
         _warn(f"The rules leave {counted(len(unmapped), 'key')} unmapped: {listed(unmapped)}.")
     lines = converter.rules.splitlines()
@@ -36,12 +35,12 @@ def suggest(options: Namespace) -> Outcome:
 def convert(options: Namespace) -> Outcome:
     converter = _converter(options, adapter=options.adapter, adapter_scale=options.adapter_scale)
     plan = plan_of(converter)
-    refused = [status for status in _REFUSED if plan.counts[status] and not getattr(options, status, None)]
+    refused = [status for status in REFUSED if plan.counts[status] and not getattr(options, status, None)]
     if refused or options.dry_run:
         for message in converter.warnings:
             _warn(message)
         counts = {status: count for status, count in plan.counts.items() if count}
-        lines = table(_folded(plan, _REFUSED if refused and not options.dry_run else tuple(counts)))
+        lines = table(_folded(plan, REFUSED if refused and not options.dry_run else tuple(counts)))
         lines.append(", ".join(f"{count:,} {status}" for status, count in counts.items()) + ". Nothing was written.")
         lines += [f"Mend the rules, or pass --{status}." for status in refused if status in ("missing", "unexpected")]
         return Outcome(lines, {"counts": counts}, plan.frame, FOUND if refused else OK)

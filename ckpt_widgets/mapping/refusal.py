@@ -2,6 +2,7 @@
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import counted, listed
+from ckpt_widgets.mapping.engine.judging import REFUSED
 from ckpt_widgets.mapping.plan import Plan
 
 _MOST_LISTED = 12
@@ -12,9 +13,7 @@ _WAYS_THROUGH = {
 
 
 def refuse_problems(plan: Plan, allowed: set[str]) -> None:
-    refused = [
-        name for name in ("error", "collision", "unexpected", "missing", "shape_mismatch") if name not in allowed
-    ]
+    refused = [name for name in REFUSED if name not in allowed]
     if not (found := [name for name in refused if plan.counts[name]]):
         return
     lines = [f"The plan for {plan.planner.source.name} has problems, so nothing was converted."]

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.mapping.converter import Converter, planner_of
+from ckpt_widgets.mapping.engine.judging import REFUSED
 from ckpt_widgets.mapping.export import DestinationExistsError
 from ckpt_widgets.mapping.plan import Plan
 from ckpt_widgets.mapping.syntax import RuleError, read_rules
-
-_PROBLEMS = ("error", "collision", "unexpected", "missing", "shape_mismatch")
 
 
 class Draft:
@@ -47,7 +46,7 @@ class Draft:
 
     def problem_count(self) -> int:
         """The keys that stand in the way of an export, as far as is known without planning."""
-        return sum(self._plan.counts[status] for status in _PROBLEMS) if self._plan else 0
+        return sum(self._plan.counts[status] for status in REFUSED) if self._plan else 0
 
     def mistakes(self) -> list[dict[str, object]]:
         if not isinstance(self.error, RuleError):

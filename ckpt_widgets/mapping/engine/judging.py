@@ -12,6 +12,7 @@ from ckpt_widgets.mapping.engine.sides import KeyIndex, Side
 
 STATUSES = ("error", "collision", "dropped", "unexpected", "missing", "shape_mismatch", "dtype_mismatch", "ok")
 ERROR, COLLISION, DROPPED, UNEXPECTED, MISSING, SHAPE_MISMATCH, DTYPE_MISMATCH, OK = range(len(STATUSES))
+REFUSED = ("error", "collision", "unexpected", "missing", "shape_mismatch")  # what stops a conversion
 HIDDEN = len(STATUSES)  # the status of what is no row of the plan
 
 
