@@ -1,27 +1,18 @@
 """Sizes by module: a module is a run of leading segments that some keys share."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from ckpt_widgets.analysis.summary import counted_once, sum_groups
-
-_Value = TypeVar("_Value", bound=Hashable)
+from ckpt_widgets.core.columns import number_values
 
 
 def separator_of(keys: Sequence[str] | pd.Index) -> str:
     """A dot, but for the checkpoints that name their tensors like paths."""
     sample = "".join(keys[:100])
     return "/" if sample.count("/") > sample.count(".") else "."
-
-
-def number_values(values: Iterable[_Value]) -> tuple[np.ndarray, list[_Value]]:
-    """A code for each value, and the distinct values. Unlike `pd.factorize`, it reads a string past a NUL."""
-    seen: dict[_Value, int] = {}
-    codes = np.array([seen.setdefault(value, len(seen)) for value in values], np.intp)
-    return codes, list(seen)
 
 
 def modules_at(frame: pd.DataFrame, depth: int) -> pd.DataFrame:

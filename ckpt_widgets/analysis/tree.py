@@ -7,8 +7,8 @@ from os.path import commonprefix
 import numpy as np
 import pandas as pd
 
-from ckpt_widgets.analysis.modules import number_values
 from ckpt_widgets.analysis.summary import counted_once
+from ckpt_widgets.core.columns import number_values
 from ckpt_widgets.core.keys import format_ranges, natural_order
 
 # The spellings of one segment, with the separator that follows: ("layers.",), or ("0.", "1.") where blocks fold.

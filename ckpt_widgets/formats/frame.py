@@ -1,14 +1,12 @@
 """The table with one row per tensor. Work is done once per distinct shape or key pattern, then spread to rows."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import count
 from operator import attrgetter
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ckpt_widgets.core.columns import first_rows, number_values, objects
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.kinds import kind_of
 from ckpt_widgets.core.strides import classify
@@ -27,16 +25,16 @@ def build_frame(tensors: Tensors, quantized: Mapping[str, Quantized], contents: 
         names = [blob.name if (blob := records[row].blob) else "" for row in firsts]
         files = map({name: _short_name(name, contents) for name in set(names)}.get, names)
         columns = {
-            "shape": _objects(each.shape for each in examples)[alike],
-            "dtype": _objects(each.encoding.name if each.encoding else each.dtype for each in examples)[alike],
+            "shape": objects(each.shape for each in examples)[alike],
+            "dtype": objects(each.encoding.name if each.encoding else each.dtype for each in examples)[alike],
             "numel": np.array([each.numel for each in examples], np.int64)[alike],
             "nbytes": np.array([(each.encoding or each).nbytes for each in examples], np.int64)[alike],
             "kind": _kinds(keys, tensors, alike),
-            "file": _objects(files)[in_blob],
-            "stride": _objects(each.strides for each in examples)[alike],
-            "layout": _objects(classify(each.shape, each.strides) for each in examples)[alike],
+            "file": objects(files)[in_blob],
+            "stride": objects(each.strides for each in examples)[alike],
+            "layout": objects(classify(each.shape, each.strides) for each in examples)[alike],
             "tied_to": _ties(keys, tensors, in_blob),
-            "backend": _objects(each.backend for each in examples)[alike],
+            "backend": objects(each.backend for each in examples)[alike],
         }
         columns |= _count_parameters(keys, columns, quantized)
         index = pd.Index(keys, dtype=object, name="key")
@@ -44,16 +42,10 @@ def build_frame(tensors: Tensors, quantized: Mapping[str, Quantized], contents: 
         return pd.DataFrame(series, index, copy=False)
 
 
-def _objects(values: Iterable[Any]) -> np.ndarray:
-    return np.fromiter(values, object)
-
-
 def _group(values: Iterable[Hashable]) -> tuple[np.ndarray, Sequence[int]]:
     """A code for each value, equal for equal values, and the first row of each code."""
-    numbers: dict[Hashable, int] = defaultdict(count().__next__)
-    codes = np.fromiter(map(numbers.__getitem__, values), np.int64)
-    # Codes count up from zero, so the running maximum steps at each first row.
-    return codes, np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1)).tolist()
+    codes, _ = number_values(values)
+    return codes, first_rows(codes)
 
 
 def _short_name(file: str, contents: Contents) -> str:
@@ -66,7 +58,7 @@ def _kinds(keys: list[str], tensors: Tensors, alike: np.ndarray) -> np.ndarray:
     if len(patterns) != len(keys):
         patterns = keys
     codes, firsts = _group(zip(patterns, alike.tolist(), strict=True))
-    kinds = _objects(kind_of(keys[row], tensors) for row in firsts)[codes]
+    kinds = objects(kind_of(keys[row], tensors) for row in firsts)[codes]
     # In a Sequential, `0.bias` and `1.bias` look alike and may belong to a convolution and a norm.
     numbered = np.array([patterns[row].endswith("..bias") or patterns[row] == ".bias" for row in firsts], bool)
     for row in np.flatnonzero(numbered[codes]):

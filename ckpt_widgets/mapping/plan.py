@@ -1,12 +1,13 @@
 """`Plan`: what the rules make of every key. It is held folded; keys are spelled out only when asked for."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from ckpt_widgets.core.columns import objects
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.mapping.engine import judging
@@ -84,9 +85,9 @@ class Plan:
         for number, row in enumerate(folded):
             folded_ids[row.rows] = number
         with gc_paused():
-            columns = {"key": _objects(self.keys(ids)), "sources": _objects(self.sources(ids))}
+            columns = {"key": objects(self.keys(ids)), "sources": objects(self.sources(ids))}
         for name in Description.__annotations__:
-            columns[name] = _objects(getattr(row, name) for row in folded)[folded_ids[ids]]
+            columns[name] = objects(getattr(row, name) for row in folded)[folded_ids[ids]]
         return pd.DataFrame({name: pd.Series(values, dtype=object) for name, values in columns.items()})
 
     def row(self, id: int) -> Row:
@@ -98,9 +99,9 @@ class Plan:
         keys = np.empty(len(ids), object)
         for group, rows, places in self.by_group(ids):
             numbers = [column if isinstance(column, int) else column[rows] for column in group.numbers]
-            keys[places] = _objects(self._codes.spell(group.template, numbers, len(rows)))
+            keys[places] = objects(self._codes.spell(group.template, numbers, len(rows)))
         if self._target and len(places := np.flatnonzero(ids >= self._results)):
-            keys[places] = _objects(map(self._target.keys.__getitem__, (ids[places] - self._results).tolist()))
+            keys[places] = objects(map(self._target.keys.__getitem__, (ids[places] - self._results).tolist()))
         return keys.tolist()
 
     def sources(self, ids: Sequence[int] | Rows) -> list[tuple[str, ...]]:
@@ -120,7 +121,7 @@ class Plan:
         ids, builder = self._filled_from(ids), builder or Builder(self._source)
         records = np.empty(len(ids), object)
         for group, rows, places in self.by_group(ids):
-            records[places] = _objects(builder.records(group, rows))
+            records[places] = objects(builder.records(group, rows))
         return records.tolist()
 
     def trace(self, id: int) -> list[Stop]:
@@ -147,11 +148,7 @@ class Plan:
         return ids
 
     def _own_sources(self, ids: Rows) -> list[tuple[str, ...]]:
-        sources, name = _objects([()] * len(ids)), self._source.stored_keys.__getitem__
+        sources, name = objects([()] * len(ids)), self._source.stored_keys.__getitem__
         for group, rows, places in self.by_group(ids):
-            sources[places] = _objects(tuple(map(name, each)) for each in group.sources(rows).tolist())
+            sources[places] = objects(tuple(map(name, each)) for each in group.sources(rows).tolist())
         return sources.tolist()
-
-
-def _objects(values: Iterable[Any]) -> np.ndarray:
-    return np.fromiter(values, object)

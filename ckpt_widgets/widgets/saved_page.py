@@ -11,7 +11,8 @@ from typing import Any
 
 import pandas as pd
 
-from ckpt_widgets.analysis.modules import number_values, separator_of
+from ckpt_widgets.analysis.modules import separator_of
+from ckpt_widgets.core.columns import number_values
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.widgets.base import Panel, View
 from ckpt_widgets.widgets.base.bundles import bundle

@@ -1,7 +1,6 @@
 """safetensors: a length, a JSON header, then the tensors' bytes."""
 
-from collections import defaultdict
-from itertools import chain, count, repeat
+from itertools import chain, repeat
 from math import prod
 from operator import attrgetter
 from typing import Any
@@ -10,6 +9,7 @@ import msgspec
 import numpy as np
 
 from ckpt_widgets.core import limits
+from ckpt_widgets.core.columns import first_rows, number_values
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
@@ -91,10 +91,8 @@ def _records(file: Probe, entries: dict[str, Any], data_start: int) -> tuple[Ten
     if str in set(map(type, spans)):
         raise ValueError(f"{keys[list(map(type, spans)).index(str)]} has no offsets")
     offsets = np.fromiter(chain.from_iterable(spans), np.int64).reshape(-1, 2)
-    numbers: dict[object, int] = defaultdict(count().__next__)
-    codes = np.fromiter(map(numbers.__getitem__, map(attrgetter("dtype", "shape"), values)), np.int64)
-    firsts = np.unique(codes, return_index=True)[1].tolist()
-    described = [_describe(file, keys[row], values[row]) for row in firsts]
+    codes, _ = number_values(map(attrgetter("dtype", "shape"), values))
+    described = [_describe(file, keys[row], values[row]) for row in first_rows(codes)]
     dtypes, shapes, sizes = (np.fromiter((each[column] for each in described), object) for column in range(3))
     needed = sizes.astype(np.int64)[codes]
     for row in np.flatnonzero((offsets[:, 1] - offsets[:, 0] != needed) | (offsets < 0).any(axis=1))[:1]:
