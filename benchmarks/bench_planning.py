@@ -8,8 +8,8 @@ from benchmarks.harness import Result, best_times, seconds
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents
-from ckpt_widgets.mapping.conversion import convert
-from ckpt_widgets.mapping.planner import Planner
+from ckpt_widgets.plan.conversion import convert
+from ckpt_widgets.plan.planner import Planner
 
 RULES = r"""^module ->
 ^model.layers.{i} -> blocks.{i+1}

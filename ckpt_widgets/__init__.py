@@ -9,15 +9,15 @@ if TYPE_CHECKING:
     from ckpt_widgets.analysis.dimensions import check_dimensions
     from ckpt_widgets.analysis.findings import findings
     from ckpt_widgets.analysis.layout import layout_frame
-    from ckpt_widgets.analysis.lora import lora_experts
     from ckpt_widgets.bridges.mix_module import MixModule
     from ckpt_widgets.bridges.presets import paddle_to_torch, torch_to_paddle
     from ckpt_widgets.bridges.weight_trans import WeightTrans
     from ckpt_widgets.checkpoint import Checkpoint
+    from ckpt_widgets.converter import Converter
     from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
-    from ckpt_widgets.mapping.converter import Converter
-    from ckpt_widgets.mapping.hooks import DROP
-    from ckpt_widgets.mapping.verify.recording import record_outputs
+    from ckpt_widgets.lora import lora_experts
+    from ckpt_widgets.plan.hooks import DROP
+    from ckpt_widgets.verify.recording import record_outputs
     from ckpt_widgets.widgets.editor import KeyMappingEditor
     from ckpt_widgets.widgets.explorer import CheckpointExplorer
     from ckpt_widgets.widgets.footprint import Footprint
@@ -61,8 +61,8 @@ _HOMES = {
     "CheckpointError": "core.errors",
     "CheckpointExplorer": "widgets.explorer",
     "CheckpointWarning": "core.errors",
-    "Converter": "mapping.converter",
-    "DROP": "mapping.hooks",
+    "Converter": "converter",
+    "DROP": "plan.hooks",
     "Footprint": "widgets.footprint",
     "KeyMappingEditor": "widgets.editor",
     "LoraExpertHeatmap": "widgets.lora",
@@ -75,9 +75,9 @@ _HOMES = {
     "diff": "analysis.diff",
     "findings": "analysis.findings",
     "layout_frame": "analysis.layout",
-    "lora_experts": "analysis.lora",
+    "lora_experts": "lora",
     "paddle_to_torch": "bridges.presets",
-    "record_outputs": "mapping.verify.recording",
+    "record_outputs": "verify.recording",
     "torch_to_paddle": "bridges.presets",
 }
 

@@ -16,10 +16,10 @@ from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import Contents, FileEntry, Tensors
 from ckpt_widgets.formats.folders.ranks import Join
-from ckpt_widgets.formats.frame import build_frame
 from ckpt_widgets.formats.opening import open_source
-from ckpt_widgets.formats.quantized import Quantized, bind_quantized
-from ckpt_widgets.formats.tensor_problems import tensor_problems
+from ckpt_widgets.model.frame import build_frame
+from ckpt_widgets.model.problems import tensor_problems
+from ckpt_widgets.model.quantization.binding import Quantized, bind_quantized
 
 if TYPE_CHECKING:
     import torch

@@ -16,7 +16,7 @@ from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.wording import counted
-from ckpt_widgets.formats.dequantize import dequantized
+from ckpt_widgets.model.quantization.decoding import dequantized
 
 STATUSES = ("changed", "reshaped", "added", "removed", "same")
 _RELATION_WORDS = {

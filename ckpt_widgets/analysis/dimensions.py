@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from ckpt_widgets.analysis.lora import rank_checks
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.core.keys import fold_all, format_ranges
 from ckpt_widgets.core.strides import Shape
+from ckpt_widgets.lora import rank_checks
 
 # Each size, and the names that it goes by. A model may state several widths, for its dense layers and its experts.
 _NAMES = {

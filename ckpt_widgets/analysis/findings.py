@@ -12,11 +12,11 @@ from ckpt_widgets.analysis.duplicates import find_duplicates
 from ckpt_widgets.analysis.siblings import scale_outliers
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.core.keys import format_ranges
-from ckpt_widgets.core.kinds import EMBEDDING
 from ckpt_widgets.core.scan import stats_frame
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.wording import counted
 from ckpt_widgets.formats.files.derived_blobs import UnreadableBlob
+from ckpt_widgets.model.kinds import EMBEDDING
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
 # Each finding, and what is said of one tensor and of several that have it.

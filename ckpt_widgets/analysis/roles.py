@@ -8,7 +8,7 @@ import pandas as pd
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.dtypes import is_floating
 from ckpt_widgets.core.keys import fold_all
-from ckpt_widgets.core.kinds import NORMALIZATION
+from ckpt_widgets.model.kinds import NORMALIZATION
 
 MATRIX = "matrix"  # learnt, and never constant in a working model
 UPDATE = "update"  # the factor of an adapter that starts at zero

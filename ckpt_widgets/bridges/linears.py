@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ckpt_widgets.checkpoint import as_checkpoint
-from ckpt_widgets.core.kinds import EMBEDDING, kind_of
 from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.model.kinds import EMBEDDING, kind_of
 
 # Conv1D is the Linear of transformers' GPT-2, stored as Paddle stores its own.
 _IS_LINEAR_BY_CLASS = {"Linear": True, "Embedding": False, "EmbeddingBag": False, "Conv1D": False}

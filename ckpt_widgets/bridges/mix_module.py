@@ -14,9 +14,9 @@ from ckpt_widgets.core.dtypes import to_torch
 from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import listed
+from ckpt_widgets.export import export_tensors
 from ckpt_widgets.formats.in_memory import LiveTensors
 from ckpt_widgets.formats.opening import open_source
-from ckpt_widgets.mapping.export import export_tensors
 
 _Self = TypeVar("_Self", bound="MixModule")
 _DEVICE = re.compile(r"cpu|(?:cuda|gpu)(:\d+)?")

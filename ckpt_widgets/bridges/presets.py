@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ckpt_widgets.bridges.linears import Side, Verdict, judge_matrices
 from ckpt_widgets.core.keys import fold
-from ckpt_widgets.mapping.writing import pattern_for, quote
+from ckpt_widgets.rules.writing import pattern_for, quote
 
 _CELLS = {"cell": "", "cell_fw": "", "cell_bw": "_reverse"}  # Paddle's cell, and the ending of torch's names
 _SECOND_NAME = re.compile(r"(?:(.*)\.)?(\d+)\.(cell(?:_fw|_bw)?)\.weight_ih")

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec.structs import replace
 
+from ckpt_widgets.analysis.overlap import key_overlap, top_prefixes
 from ckpt_widgets.bridges.weights import as_loaded, backend_of, open_at, record_of, records_in
 from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.converter import Converter, plan_of
 from ckpt_widgets.core.dtypes import from_torch, is_floating, name_of
 from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted, listed
+from ckpt_widgets.export import export_tensors
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
-from ckpt_widgets.mapping.converter import Converter, plan_of
-from ckpt_widgets.mapping.export import export_tensors
-from ckpt_widgets.mapping.hooks import DROP
-from ckpt_widgets.mapping.overlap import key_overlap, top_prefixes
+from ckpt_widgets.plan.hooks import DROP
 
 if TYPE_CHECKING:
     import torch

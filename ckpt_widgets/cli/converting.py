@@ -8,11 +8,11 @@ import pandas as pd
 
 from ckpt_widgets.cli.sources import rules_of, source_of
 from ckpt_widgets.cli.terminal import FOUND, OK, Outcome, table
+from ckpt_widgets.converter import Converter, plan_of
 from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.wording import counted, listed
-from ckpt_widgets.mapping.converter import Converter, plan_of
-from ckpt_widgets.mapping.engine.judging import REFUSED
-from ckpt_widgets.mapping.plan import Plan
+from ckpt_widgets.plan.engine.status import REFUSED
+from ckpt_widgets.plan.plan import Plan
 
 
 def suggest(options: Namespace) -> Outcome:

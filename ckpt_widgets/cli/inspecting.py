@@ -6,17 +6,17 @@ from dataclasses import asdict
 from ckpt_widgets.analysis import diff as differences
 from ckpt_widgets.analysis.dimensions import check_dimensions
 from ckpt_widgets.analysis.findings import findings, summarize_findings
-from ckpt_widgets.analysis.lora import Layout, fit_adapter, read_adapter, scan_experts
 from ckpt_widgets.analysis.metadata import metadata_frame
 from ckpt_widgets.analysis.search import match_keys
 from ckpt_widgets.analysis.summary import breakdown, totals
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.cli.sources import problem_lines, rules_of, source_of
 from ckpt_widgets.cli.terminal import FOUND, OK, Outcome, table
+from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.progress import progress_bar
 from ckpt_widgets.core.scan import stats_frame
 from ckpt_widgets.core.wording import counted, format_bytes
-from ckpt_widgets.mapping.converter import Converter
+from ckpt_widgets.lora import Layout, fit_adapter, read_adapter, scan_experts
 
 _METADATA_ROWS = 40
 

@@ -18,7 +18,7 @@ from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.cli.sources import rules_of, source_of
 from ckpt_widgets.cli.terminal import Outcome
 from ckpt_widgets.core.errors import CheckpointError, require
-from ckpt_widgets.mapping.syntax import parse
+from ckpt_widgets.rules.syntax import parse
 from ckpt_widgets.widgets.explorer import CheckpointExplorer
 
 _HOST = "127.0.0.1"

@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from ckpt_widgets.analysis.lora import Layout, read_adapter, scan_experts
-from ckpt_widgets.analysis.lora.assumptions import layout_assumptions
-from ckpt_widgets.analysis.lora.flags import FLAGS
-from ckpt_widgets.analysis.lora.grid import grids
 from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.lora import Layout, read_adapter, scan_experts
+from ckpt_widgets.lora.scanning.assumptions import layout_assumptions
+from ckpt_widgets.lora.scanning.flags import FLAGS
+from ckpt_widgets.lora.scanning.grid import grids
 from ckpt_widgets.plots.axes import as_label, axes_or_new
 
 _MARKERS = dict(zip(FLAGS, ("X", "s", "^", "o", "_"), strict=True))

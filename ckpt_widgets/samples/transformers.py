@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ckpt_widgets.checkpoint import Checkpoint
-from ckpt_widgets.mapping.export import export_tensors
+from ckpt_widgets.export import export_tensors
 from ckpt_widgets.samples.folder import Folder, sample_path
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from ckpt_widgets.widgets.base.static import table_html
 from ckpt_widgets.widgets.reading import bytes_to_read, finish_job, ignored_facets, is_quick, reads_unasked
 
 if TYPE_CHECKING:
-    from ckpt_widgets.mapping.converter import Converter
+    from ckpt_widgets.converter import Converter
 
 
 class DiffPanel(Panel):
@@ -164,7 +164,7 @@ class DiffPanel(Panel):
 
 def _converted(converter: "Converter", rules: str) -> Checkpoint:
     """Every tensor that the rules yield, mismatched or not: those are what a diff is there to show."""
-    from ckpt_widgets.mapping.converter import planner_of
+    from ckpt_widgets.converter import planner_of
 
     plan = planner_of(converter).plan(rules)
     frame = plan.frame

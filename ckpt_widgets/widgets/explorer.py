@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
-from ckpt_widgets.mapping.converter import Converter
+from ckpt_widgets.converter import Converter
 from ckpt_widgets.widgets.base import Panel, View, as_scope
 from ckpt_widgets.widgets.diff import DiffPanel
 from ckpt_widgets.widgets.editor.panel import EditorPanel
@@ -21,7 +21,7 @@ from ckpt_widgets.widgets.shapes import ShapesPanel
 from ckpt_widgets.widgets.tree import TreePanel
 
 if TYPE_CHECKING:
-    from ckpt_widgets.mapping.export import ExportReport
+    from ckpt_widgets.export import ExportReport
 
 # Past this many tensors, the views that walk every key wait for their tab, so that the overview shows at once.
 _ALL_AT_ONCE_TENSORS = 5000

@@ -7,7 +7,7 @@ from ckpt_widgets.core.errors import UnknownKeyError
 from ckpt_widgets.core.histogram import value_histogram
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.tasks import Progress
-from ckpt_widgets.formats.dequantize import dequantized
+from ckpt_widgets.model.quantization.decoding import dequantized
 from ckpt_widgets.widgets.base import Panel, Scope, answers
 
 _BINS = 48

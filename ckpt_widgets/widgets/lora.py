@@ -7,13 +7,13 @@ import pandas as pd
 import traitlets
 
 from ckpt_widgets.checkpoint import as_checkpoint
+from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.mapping.converter import Converter
 from ckpt_widgets.widgets.base import View, as_scope
 from ckpt_widgets.widgets.lora_panel import SETTINGS, LoraPanel, LoraSettings
 
 if TYPE_CHECKING:
-    from ckpt_widgets.mapping.export import ExportReport
+    from ckpt_widgets.export import ExportReport
 
 
 class LoraExpertHeatmap(View, LoraSettings):

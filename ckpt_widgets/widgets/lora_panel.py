@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 import traitlets
 
-from ckpt_widgets.analysis.lora import (
+from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.converter import Converter
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.tasks import Progress
+from ckpt_widgets.core.wording import format_bytes
+from ckpt_widgets.lora import (
     ExpertScan,
     Fit,
     Layout,
@@ -18,19 +23,14 @@ from ckpt_widgets.analysis.lora import (
     is_adapter,
     scan_experts,
 )
-from ckpt_widgets.analysis.lora.assumptions import layout_assumptions
-from ckpt_widgets.analysis.lora.detail import describe_expert, expert_at, raw_values
-from ckpt_widgets.analysis.lora.flags import FLAGS, UNTRAINED
-from ckpt_widgets.analysis.lora.grid import MATRICES, METRICS, Grid, grids
-from ckpt_widgets.analysis.lora.layout import CHOICES
-from ckpt_widgets.analysis.lora.modules import ERROR
-from ckpt_widgets.analysis.lora.names import is_factor
-from ckpt_widgets.checkpoint import Checkpoint
-from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.core.tasks import Progress
-from ckpt_widgets.core.wording import format_bytes
-from ckpt_widgets.mapping.converter import Converter
-from ckpt_widgets.mapping.merge import read_renamed
+from ckpt_widgets.lora.merging.merge import read_renamed
+from ckpt_widgets.lora.reading.layout import CHOICES
+from ckpt_widgets.lora.reading.modules import ERROR
+from ckpt_widgets.lora.scanning.assumptions import layout_assumptions
+from ckpt_widgets.lora.scanning.detail import describe_expert, expert_at, raw_values
+from ckpt_widgets.lora.scanning.flags import FLAGS, UNTRAINED
+from ckpt_widgets.lora.scanning.grid import MATRICES, METRICS, Grid, grids
+from ckpt_widgets.model.adapter_names import is_factor
 from ckpt_widgets.widgets.base import Panel, answers
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.scope import Scope
@@ -230,7 +230,7 @@ class LoraPanel(Panel, LoraSettings):
 
     @answers
     def merge(self, path: str, dtype: str | None, overwrite: bool) -> None:
-        from ckpt_widgets.mapping.export import DestinationExistsError
+        from ckpt_widgets.export import DestinationExistsError
 
         def write(progress: Progress) -> dict[str, Any]:
             try:

@@ -6,8 +6,8 @@ from playwright.sync_api import expect
 from safetensors.torch import load_file, save_file
 
 import ckpt_widgets as cw
-from tests.analysis.lora.adapters import PREFIX, fused_with_nan_in_column_1, noise, pair, save_adapter
 from tests.browser.hosts import WidgetPage
+from tests.lora.adapters import PREFIX, fused_with_nan_in_column_1, noise, pair, save_adapter
 
 INK = """(canvas, [x, y]) => {
   const { data } = canvas.getContext("2d").getImageData(x * canvas.width - 4, y * canvas.height - 4, 8, 8);

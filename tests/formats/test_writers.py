@@ -16,10 +16,10 @@ from safetensors.torch import load_file, save_file
 import ckpt_widgets as cw
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.record import computed_record
+from ckpt_widgets.export import export_tensors
 from ckpt_widgets.formats.readers.safetensors import DTYPES
 from ckpt_widgets.formats.writers import base as writing
 from ckpt_widgets.formats.writers import torch as torch_writer
-from ckpt_widgets.mapping.export import export_tensors
 
 LOADERS = {
     "safetensors": ("a.safetensors", load_file),
@@ -139,7 +139,7 @@ def test_a_pth_becomes_safetensors_that_names_its_framework(tmp_path):
 def test_writing_needs_no_torch(tmp_path):
     save_file({"w": torch.ones(2)}, tmp_path / "a.safetensors")
     code = (
-        "import sys, ckpt_widgets as cw; from ckpt_widgets.mapping.export import export_tensors\n"
+        "import sys, ckpt_widgets as cw; from ckpt_widgets.export import export_tensors\n"
         "export_tensors(cw.Checkpoint('a.safetensors').records, 'a.pt'); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -7,9 +7,9 @@ from matplotlib import pyplot
 from safetensors.torch import load_file
 
 import ckpt_widgets as cw
-from ckpt_widgets.analysis.lora.grid import MATRICES, METRICS
+from ckpt_widgets.lora.scanning.grid import MATRICES, METRICS
 from ckpt_widgets.widgets.base.wire import encode
-from tests.analysis.lora.adapters import PREFIX, fused_with_nan_in_column_1, noise, pair, save_adapter, stacked
+from tests.lora.adapters import PREFIX, fused_with_nan_in_column_1, noise, pair, save_adapter, stacked
 
 
 def picture(widget, across="expert", metric="norm", matrix="BA"):

@@ -10,21 +10,21 @@ from typing import Any
 
 import traitlets
 
+from ckpt_widgets.assist.editing import listing
+from ckpt_widgets.assist.editing.completion import completions
+from ckpt_widgets.assist.editing.lookup import find_row
+from ckpt_widgets.assist.fixes.generalize import appended
+from ckpt_widgets.assist.fixes.remedies import pair_remedies, row_remedies
+from ckpt_widgets.converter import Converter, planner_of, watch_rules
 from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.tasks import Progress
-from ckpt_widgets.mapping.converter import Converter, planner_of, watch_rules
-from ckpt_widgets.mapping.editing import listing
-from ckpt_widgets.mapping.editing.completion import completions
-from ckpt_widgets.mapping.editing.draft import Draft, RulesFile
-from ckpt_widgets.mapping.editing.generalize import appended
-from ckpt_widgets.mapping.editing.lookup import find_row
-from ckpt_widgets.mapping.editing.remedies import pair_remedies, row_remedies
-from ckpt_widgets.mapping.editing.script import as_python
-from ckpt_widgets.mapping.export import DestinationExistsError, ExportReport
-from ckpt_widgets.mapping.plan import Plan
-from ckpt_widgets.mapping.syntax import RuleError, read_rules
+from ckpt_widgets.export import DestinationExistsError, ExportReport
+from ckpt_widgets.plan.plan import Plan
+from ckpt_widgets.rules.syntax import RuleError, read_rules
 from ckpt_widgets.widgets.base import Panel, Scope, answers
 from ckpt_widgets.widgets.base.panel import Request
+from ckpt_widgets.widgets.editor.draft import Draft, RulesFile
+from ckpt_widgets.widgets.editor.script import as_python
 from ckpt_widgets.widgets.editor.summary import plan_html
 
 _DEFAULT_EXPORT = "converted.safetensors"
@@ -162,7 +162,7 @@ class EditorPanel(Panel):
 
     @answers
     def suggest(self) -> None:
-        from ckpt_widgets.mapping.suggest import suggestions
+        from ckpt_widgets.assist.suggest import suggestions
 
         converter, base = self._snapshot(), self.rules
 
@@ -177,7 +177,7 @@ class EditorPanel(Panel):
 
     @answers
     def alternatives(self, line: int) -> dict[str, Any]:
-        from ckpt_widgets.mapping.suggest import alternatives
+        from ckpt_widgets.assist.suggest import alternatives
 
         return {"base": self.rules, "alternatives": alternatives(self._snapshot(), line)}
 

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from ckpt_widgets.mapping.plan import Plan
+from ckpt_widgets.plan.plan import Plan
 from ckpt_widgets.widgets.base.static import table_html
 
 _MAX_ROWS = 20

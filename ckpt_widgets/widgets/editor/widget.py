@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import traitlets
 
-from ckpt_widgets.mapping.converter import Converter
+from ckpt_widgets.converter import Converter
 from ckpt_widgets.widgets.base import Scope, View, as_scope
 from ckpt_widgets.widgets.editor.panel import EditorPanel
 
 if TYPE_CHECKING:
-    from ckpt_widgets.mapping.export import ExportReport
+    from ckpt_widgets.export import ExportReport
 
 
 class KeyMappingEditor(View):

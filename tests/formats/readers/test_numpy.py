@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ckpt_widgets as cw
-from ckpt_widgets.mapping.export import export_tensors
+from ckpt_widgets.export import export_tensors
 from tests.formats.readers.checks import assert_holds, random
 
 ARRAYS = {

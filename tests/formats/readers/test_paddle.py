@@ -10,7 +10,7 @@ from paddle.framework import io_utils
 from paddle.framework.io import _build_saved_state_dict
 
 import ckpt_widgets as cw
-from ckpt_widgets.mapping.export import export_tensors
+from ckpt_widgets.export import export_tensors
 from tests.formats.readers.checks import assert_holds, random
 
 

@@ -1,0 +1,1 @@
+"""Whatever proposes rules: suggestions, quick fixes, ports and the inverse."""

@@ -1,0 +1,1 @@
+"""The rules that a click in the editor writes."""

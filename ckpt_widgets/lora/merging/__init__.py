@@ -1,0 +1,1 @@
+"""Fitting an adapter to a base, and merging the two."""

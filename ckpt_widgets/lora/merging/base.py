@@ -1,0 +1,164 @@
+"""Finding the weight that an adapter's path means in a base model, however that stores its experts."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.strides import Shape
+from ckpt_widgets.core.values import read_array
+from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.lora.reading.plain import helper_keys, true_shape, weight_path
+from ckpt_widgets.model.adapter_names import projection_of, split_expert
+
+HEAD = "lm_head.weight"
+
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|shared)\.weight$")
+_KOHYA_PREFIX = re.compile(r"(?:lora|lycoris)_(unet|transformer|te[123]?)_")
+_DENOISER = ("unet_", "transformer_", "diffusion_model_", "model_diffusion_model_")
+_FIRST_ENCODER = ("text_encoder_", "cond_stage_model_transformer_", "conditioner_embedders_0_transformer_")
+_KOHYA_PARTS = {"te": _FIRST_ENCODER, "te1": _FIRST_ENCODER, "te2": ("text_encoder_2_",), "te3": ("text_encoder_3_",)}
+
+
+class Piece(NamedTuple):
+    """Consecutive rows of a stored tensor."""
+
+    key: str
+    expert: int | None  # its place along the first axis, in a tensor of stacked experts
+    start: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One matrix as the adapter saw it. The file may keep it inside a larger tensor, or as two."""
+
+    pieces: tuple[Piece, ...]
+    shape: Shape
+    is_any_way_round: bool = False  # a layer's weight is [out, in], but a bare stack of experts may be [in, out]
+    is_transposed: bool = False  # Paddle stores a Linear's weight as [in, out]
+
+
+class Base:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.config: dict[str, Any] = checkpoint.contents.sidecars.get("config.json", {})
+        self.ties = self._stated_ties()  # by the config or the metadata: each key with the key that it is tied to
+        self.implied = {key: to for key, to in self.ties.items() if key not in checkpoint.records}
+        self.records: Tensors = checkpoint.records | {key: checkpoint.records[to] for key, to in self.implied.items()}
+        self.shapes = {key: true_shape(checkpoint, self.implied.get(key, key)) for key in self.records}
+        helpers = helper_keys(checkpoint)
+        matrices = [key for key, shape in self.shapes.items() if len(shape) >= 2 and key not in helpers]
+        self._keys = {weight_path(key): key for key in matrices}
+        self._usual_keys = {usual_spelling(path): key for path, key in self._keys.items()}
+
+    def key(self, path: str) -> str | None:
+        if key := self._keys.get(path) or self._keys.get(f"{path}.in_proj_weight"):
+            return key
+        if match := _KOHYA_PREFIX.match(path):
+            parts = (*_KOHYA_PARTS.get(match[1], _DENOISER), "")
+            return next(filter(None, (self._flat_keys.get(part + path[match.end() :]) for part in parts)), None)
+        return self._usual_keys.get(usual_spelling(path))
+
+    def weight(self, path: str) -> Weight | None:
+        if (key := self.key(path)) is None:
+            return None
+        shape = self.shapes[key]
+        is_transposed = len(shape) == 2 and self.records[key].backend == "paddle"
+        return Weight((Piece(key, None, 0, shape[0]),), shape, is_transposed=is_transposed)
+
+    def expert(self, container: str, expert: int, projection: str) -> Weight | None:
+        """An expert's weight, whether experts have a key each or are stacked, and gate and up are one or two."""
+        if found := self._stored_expert(container, expert, projection):
+            return found
+        projection = projection_of(projection)
+        if projection == "gate_up_proj":
+            gate, up = (self._stored_expert(container, expert, name) for name in ("gate_proj", "up_proj"))
+            if gate and up and gate.shape == up.shape and not gate.is_transposed:
+                return Weight(gate.pieces + up.pieces, (2 * gate.shape[0], *gate.shape[1:]))
+        elif projection in ("gate_proj", "up_proj"):
+            both, down = (self._stored_expert(container, expert, name) for name in ("gate_up_proj", "down_proj"))
+            # Models that store [in, out] may interleave gate and up, so only [out, in] is cut in halves.
+            if both and down and not both.is_transposed and both.shape == (2 * down.shape[1], down.shape[0]):
+                rows = down.shape[1]
+                piece = both.pieces[0]._replace(start=rows * (projection == "up_proj"), rows=rows)
+                return Weight((piece,), (rows, both.shape[1]))
+        return None
+
+    def parameters(self, container: str) -> list[str]:
+        """The names of the container's stacked weights, in the file's order, or those that it has once loaded."""
+        stacked = self._stacked.get(usual_spelling(container), [])
+        return stacked or [name for name in ("gate_up_proj", "down_proj") if self.expert(container, 0, name)]
+
+    def tied(self, key: str) -> list[str]:
+        """Every key of the weight, this one included."""
+        return self._sharing.get(self._tie_of(key)) or [key]
+
+    @cached_property
+    def paths(self) -> set[str]:
+        """Every path that an adapter could name, in the usual spelling."""
+        numbered = (split_expert(path)[0].partition(".#") for path in self._usual_keys)
+        return {*self._usual_keys, *self._stacked, *(container for container, mark, _ in numbered if mark)}
+
+    @cached_property
+    def keeps_order(self) -> bool:
+        """Whether the keys are in the order in which the model declares them; safetensors sorts them."""
+        keys = list(self.checkpoint.records)
+        return keys != sorted(keys) and not any("safetensors" in file.format for file in self.checkpoint.contents.files)
+
+    def _stored_expert(self, container: str, expert: int, projection: str) -> Weight | None:
+        if found := self.weight(f"{container}.{expert}.{projection}".lstrip(".")):
+            return found
+        key = self.key(f"{container}.{projection}".lstrip("."))
+        if key is None or len(shape := self.shapes[key]) != 3 or expert >= shape[0]:
+            return None
+        return Weight((Piece(key, expert, 0, shape[1]),), shape[1:], is_any_way_round=True)
+
+    @cached_property
+    def _stacked(self) -> dict[str, list[str]]:
+        stacked: dict[str, list[str]] = {}
+        for path, key in self._keys.items():
+            if len(self.shapes[key]) == 3:
+                container, _, name = path.rpartition(".")
+                stacked.setdefault(usual_spelling(container), []).append(name)
+        return stacked
+
+    @cached_property
+    def _flat_keys(self) -> dict[str, str]:
+        return {path.replace(".", "_"): key for path, key in self._keys.items()}
+
+    @cached_property
+    def _sharing(self) -> dict[Hashable, list[str]]:
+        ties: dict[Hashable, list[str]] = {}
+        for key in self.records:
+            ties.setdefault(self._tie_of(key), []).append(key)
+        return ties
+
+    def _tie_of(self, key: str) -> Hashable:
+        key = self.ties.get(key, key)
+        return self.records[key].identity or key
+
+    def _stated_ties(self) -> dict[str, str]:
+        records, meta = self.checkpoint.records, self.checkpoint.meta
+        ties = {key: to for key, to in meta.items() if isinstance(to, str) and to in records and "." in key}
+        embedding = next((key for key in records if _EMBEDDING.search(key)), None) if self.config else None
+        has_head = any(word in str(self.config.get("architectures")) for word in ("LM", "ForConditionalGeneration"))
+        if embedding and self.config.get("tie_word_embeddings", HEAD not in records) and (has_head or HEAD in records):
+            ties.setdefault(HEAD, embedding)
+        return {key: to for key, to in ties.items() if key not in records or _is_copy(records[key], records[to])}
+
+
+def _is_copy(record: TensorRecord, original: TensorRecord) -> bool:
+    """A file may store a tied weight twice. A head that was trained apart differs from its first row on."""
+    if record.shape != original.shape or not (record.blob and original.blob and record.shape):
+        return record.shape == original.shape
+    return read_array(record.narrow(0, 0, 1)).tobytes() == read_array(original.narrow(0, 0, 1)).tobytes()
+
+
+def usual_spelling(path: str) -> str:
+    """transformers renames a MoE block and its projections as it loads them."""
+    container, dot, leaf = path.replace("block_sparse_moe", "mlp").rpartition(".")
+    return container + dot + (projection_of(leaf) if "expert" in container else leaf)

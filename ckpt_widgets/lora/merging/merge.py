@@ -1,0 +1,242 @@
+"""Merging an adapter into its base, as a lazy checkpoint."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from math import sqrt
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
+from ckpt_widgets.core.blobs import ArrayBlob
+from ckpt_widgets.core.dtypes import is_floating
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.record import TensorRecord, computed_record
+from ckpt_widgets.core.scan import stats_frame
+from ckpt_widgets.core.values import read_array
+from ckpt_widgets.core.wording import counted, listed
+from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.lora import Adapter, Fit, Layout, fit_adapter, read_adapter, scan_experts
+from ckpt_widgets.lora.merging.base import HEAD, Piece
+from ckpt_widgets.lora.merging.placing import Patch, Placement
+from ckpt_widgets.lora.merging.values import merged_values, rounding_error, wide_dtype
+from ckpt_widgets.lora.reading.config import CONFIG_FILE
+from ckpt_widgets.lora.reading.layout import repeated
+from ckpt_widgets.lora.reading.modules import ERROR
+from ckpt_widgets.lora.reading.plain import helper_keys, weight_path
+from ckpt_widgets.model.quantization.decoding import dequantized
+from ckpt_widgets.plan.conversion import convert
+
+_ELEMENTS_TO_MEASURE = 2**27
+_USUAL_FLOATS = ("bfloat16", "float16", "float32")
+_ONE = TensorRecord("float32", (1, 1), ArrayBlob(np.ones((1, 1), np.float32)))
+
+
+@dataclass(frozen=True)
+class MergeReport:
+    modules: int
+    replaced: int
+    rounding_loss: float  # the norm of the rounding error, as a share of the update's
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class _Change:
+    """What becomes of one weight, under all the keys that are tied to it."""
+
+    keys: list[str]
+    weight: TensorRecord
+    patches: list[Patch]
+    dtype: str
+
+    def record(self, dtype: str) -> TensorRecord:
+        if not self.patches and dtype == self.weight.dtype:
+            return self.weight
+        compute = partial(merged_values, self.keys[0], self.weight, self.patches, dtype)
+        return computed_record(compute, dtype, self.weight.shape, backend=self.weight.backend)
+
+
+class Merge:
+    def __init__(self, fit: Fit) -> None:
+        self._fit, self.adapter = fit, fit.adapter.checkpoint
+        self._changes = _plan_changes(fit)
+        self.checkpoint = self._build(is_wide=False)
+
+    @cached_property
+    def wide(self) -> Checkpoint:
+        """`checkpoint` before its sums are rounded to the base's dtype."""
+        return self._build(is_wide=True)
+
+    def report(self, dtype: str | None = None) -> MergeReport:
+        """`dtype` is what the merged weights are written in, if not the base's."""
+        fit, patched = self._fit, [change for change in self._changes if change.patches]
+        notes = [f"Merged {counted(len(fit.placements), 'module')} of {self.adapter.name}."]
+        notes += [f"{note.text}." for note in fit.notes[1:]]
+        narrow = [each for each in patched if (dtype or each.dtype) not in ("float32", "float64")]
+        sample = narrow[:: sum(each.weight.numel for each in narrow) // _ELEMENTS_TO_MEASURE + 1]
+        sums = np.array([(0, 0), *(rounding_error(each.weight, each.patches, dtype or each.dtype) for each in sample)])
+        error, update = sums.sum(axis=0)
+        loss = sqrt(error / update) if update else 0.0
+        if sample:
+            measured = f" (measured on {len(sample):,} of {len(narrow):,} weights)" * (len(sample) < len(narrow))
+            notes.append(
+                f"The update was added in float32. Rounding to {dtype or sample[0].dtype} lost {loss:.1%} of it"
+                f"{measured}; export with dtype='float32' to keep it all."
+            )
+        return MergeReport(len(fit.placements), len(fit.replacements), loss, notes)
+
+    def _build(self, *, is_wide: bool) -> Checkpoint:
+        base = self._fit.base
+        helpers = helper_keys(base.checkpoint)
+        records = {key: record for key, record in base.records.items() if key not in helpers}
+        for change in self._changes:
+            is_widened = is_wide and is_floating(change.dtype)
+            dtype = wide_dtype(change.weight.dtype) if change.patches else change.weight.dtype
+            records |= dict.fromkeys(change.keys, change.record(dtype if is_widened else change.dtype))
+        parted = {key for key, to in base.ties.items() if records[key].identity != records[to].identity}
+        records = {_unpacked_key(key, self._fit): record for key, record in records.items()}
+        for key in base.implied.keys() - parted:
+            del records[key]
+
+        contents = base.checkpoint.contents
+        meta = {key: value for key, value in contents.meta.items() if key not in parted}
+        sidecars = {name: values for name, values in contents.sidecars.items() if name != CONFIG_FILE}
+        if base.config:
+            sidecars["config.json"] = meta["config"] = _merged_config(self._fit, is_untied=HEAD in parted)
+        groups = {base.checkpoint.group: records}
+        # Its own stamp, or it would compare equal to the base.
+        return Checkpoint(replace(contents, groups=groups, meta=meta, sidecars=sidecars, stamps=[object()]))
+
+
+def merge_adapter(
+    base: Checkpoint,
+    adapter: Any,
+    *,
+    scale: float | None = None,
+    rules: str | Path = "",
+    layout: Mapping[str, Any] | None = None,
+) -> Merge:
+    """Refuses all that would not give the adapted model's weights. `rules` rename or drop the adapter's keys."""
+    try:
+        chosen = Layout(**layout or {})
+    except TypeError as error:
+        raise CheckpointError(f"adapter_layout takes order, orientation, shared and experts ({error}).") from error
+    parsed = read_renamed(adapter, rules, chosen, base=base, scale=scale)
+    fit = fit_adapter(parsed, base)
+    causes = [note.text for note in fit.notes if note.level == ERROR] or _faults_in_values(parsed, fit)
+    if causes:
+        lines = "".join(f"\n- {cause}" for cause in causes)
+        advice = f"\nPass adapter_rules={fit.rule!r}." if fit.rule else ""
+        raise CheckpointError(f"{parsed.checkpoint.name} cannot be merged into {base.name}:{lines}{advice}")
+    return Merge(fit)
+
+
+def read_renamed(
+    source: Any, rules: str | Path, layout: Layout, *, base: Checkpoint | None, scale: float | None
+) -> Adapter:
+    """The adapter under the keys that `rules` give. Its config still speaks of the old ones."""
+    from ckpt_widgets.converter import Converter, plan_of
+
+    checkpoint, former_keys = as_checkpoint(source), {}
+    if rules:
+        conversion = convert(plan_of(Converter(checkpoint, rules=rules)))
+        former_keys = {key: sources[0] for key, sources in conversion.sources.items() if sources}
+        checkpoint = Checkpoint(replace(checkpoint.contents, groups={checkpoint.group: conversion.records}))
+    return read_adapter(checkpoint, layout, base=base, scale=scale, former_keys=former_keys)
+
+
+def _faults_in_values(adapter: Adapter, fit: Fit) -> list[str]:
+    scan = scan_experts(adapter)
+    if faults := [note.text for note in scan.notes if note.level == ERROR]:
+        return faults
+    saved = stats_frame({each.source: each.record for each in fit.replacements if each.is_own_copy})
+    if spoilt := saved.index[saved["nan"] > 0].tolist():
+        return [f"There is NaN in {listed(spoilt)}"]
+    changes_something = (
+        scan.table["norm"][scan.table["matrix"] == "BA"].any()
+        or any(module.keys.keys() & {"bias", "magnitude"} for module in adapter.modules)
+        or any(_differs(each.record, fit.base.records.get(each.key)) for each in fit.replacements)
+    )
+    return [] if changes_something else ["The merge would change nothing: the adapter is untrained, or its scale is 0"]
+
+
+def _differs(record: TensorRecord, stored: TensorRecord | None) -> bool:
+    if stored is None or stored.shape != record.shape:
+        return True
+    values = read_array(stored)
+    return not np.array_equal(read_array(record).astype(values.dtype), values)
+
+
+def _plan_changes(fit: Fit) -> list[_Change]:
+    base, quantized = fit.base, fit.base.checkpoint.quantized
+    copies = {each.key for each in fit.replacements if each.is_own_copy}
+    usual_float = _usual_float(base.checkpoint)
+    changes: dict[str, _Change] = {}
+
+    def change(key: str, weight: TensorRecord | None = None) -> _Change:
+        is_alone = key in copies or key not in base.records
+        keys = [key] if is_alone else [other for other in base.tied(key) if other not in copies]
+        if keys[0] not in changes or weight is not None:
+            stored, source = base.records.get(key, weight), base.implied.get(key, key)
+            assert stored is not None
+            is_packed = source in quantized or stored.dtype.startswith("float8")
+            if weight is None:
+                weight = dequantized(source, base.records, quantized[source]) if source in quantized else stored
+            changes[keys[0]] = _Change(keys, weight, [], usual_float if is_packed else stored.dtype)
+        return changes[keys[0]]
+
+    for key in quantized:
+        change(key)
+    for each in fit.replacements:
+        change(each.key, each.record)
+    for placement in fit.placements:
+        for patch in _patches(placement, fit):
+            change(patch.piece.key).patches.append(patch)
+    return list(changes.values())
+
+
+def _patches(placement: Placement, fit: Fit) -> list[Patch]:
+    records: Tensors = fit.adapter.checkpoint.records
+    keys, weight = placement.module.keys, placement.weights[0]
+    outputs = placement.module.views["B"].shape[1]
+    for role in keys.keys() & {"magnitude", "bias"}:
+        if records[keys[role]].numel != outputs or placement.module.count > 1:
+            shape = list(records[keys[role]].shape)
+            raise CheckpointError(f"{keys[role]} has shape {shape}, for {outputs:,} outputs. Save the adapter again.")
+    patches = placement.patches(records[keys["magnitude"]] if "magnitude" in keys else None)
+    if "bias" in keys:
+        piece = Piece(f"{weight_path(weight.pieces[0].key)}.bias", None, 0, outputs)
+        column = repeated(records[keys["bias"]], 1).permute((1, 0))
+        patches.append(Patch(piece, column, _ONE, patches[0].scale, None, is_transposed=False))
+    return patches
+
+
+def _usual_float(base: Checkpoint) -> str:
+    """The dtype of the weights that were left unquantized."""
+    helpers = helper_keys(base)
+    sizes: Counter[str] = Counter({"float32": 0})
+    for key, record in base.records.items():
+        if record.dtype in _USUAL_FLOATS and key not in helpers and key not in base.quantized:
+            sizes[record.dtype] += record.numel
+    return sizes.most_common(1)[0][0]
+
+
+def _unpacked_key(key: str, fit: Fit) -> str:
+    is_renamed = key in fit.base.checkpoint.quantized and key.endswith((".qweight", ".weight_packed"))
+    return f"{weight_path(key)}.weight" if is_renamed else key
+
+
+def _merged_config(fit: Fit, *, is_untied: bool) -> dict[str, Any]:
+    config = dict(fit.base.config)
+    if fit.base.checkpoint.quantized:
+        config.pop("quantization_config", None)
+    if is_untied:
+        config["tie_word_embeddings"] = False
+    for each in fit.replacements:
+        stored = fit.base.records.get(each.key)
+        if stored and len(stored.shape) == 2 and stored.shape[0] == fit.base.config.get("vocab_size"):
+            config["vocab_size"] = each.record.shape[0]
+    return config

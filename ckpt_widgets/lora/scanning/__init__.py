@@ -1,0 +1,1 @@
+"""Measuring experts, and saying which look wrong."""

@@ -1,0 +1,57 @@
+"""The layout in which stacked and fused factors were read, so that no expert is blamed on an unseen guess."""
+
+from dataclasses import dataclass
+
+from ckpt_widgets.lora.merging.placing import OK, Placement, is_peft_fused, way_by_version
+from ckpt_widgets.lora.reading.adapter import Adapter
+from ckpt_widgets.lora.reading.layout import CHOICES
+from ckpt_widgets.lora.reading.modules import DENSE, FUSED, STACKED, Module
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    text: str
+    choices: dict[str, str]  # the settings of `Layout` that matter here, each with the value in use
+
+
+def layout_assumptions(adapter: Adapter, placements: list[Placement] | None = None) -> Assumptions:
+    """`placements` come from a base, whose shapes settle what the adapter alone leaves open."""
+    modules, layout = [] if adapter.is_plain else adapter.modules, adapter.layout
+    stacks = [module for module in modules if module.kind in (STACKED, FUSED)]
+    fused = next((module for module in stacks if module.kind == FUSED), None)
+    sentences, choices = [], {}
+    if fused:
+        choices["order"] = "peft" if layout.order == "auto" else layout.order
+        sentences.append(f"{fused.count} fused experts of rank {fused.rank}, in {CHOICES['order'][choices['order']]}")
+    if stacks:
+        choices["orientation"], sentence = _orientation(adapter, fused or stacks[0], placements or [])
+        sentences.append(sentence)
+    if shared := next((module.shared for module in stacks if module.shared), ""):
+        sentences.append(CHOICES["shared"][shared])
+    if stacks or layout.shared != "auto" or any(len(set(module.ranks.values())) > 1 for module in modules):
+        choices["shared"] = shared or "none"
+    if fused or layout.experts or any(map(may_hold_experts, modules)):
+        choices["experts"] = str(fused.count) if fused else ""
+    return Assumptions("Read as " + "; ".join(sentences) if sentences else "", choices)
+
+
+def may_hold_experts(module: Module) -> bool:
+    is_container = module.name.replace(".base_layer", "").endswith("experts") or module.parameter not in ("", "weight")
+    return module.kind == DENSE and is_container and module.stated_rank != module.rank
+
+
+def _orientation(adapter: Adapter, module: Module, placements: list[Placement]) -> tuple[str, str]:
+    if not is_peft_fused(module):
+        sides = {"A": ["rank", "in"], "B": ["out", "rank"]}
+        shapes = [f"{role} [experts, {', '.join(sides[role][:: -1 if role in module.turned else 1])}]" for role in "AB"]
+        return "transposed" if module.turned else "standard", " and ".join(shapes)
+    placed = next((each for each in placements if each.status == OK and is_peft_fused(each.module)), None)
+    if adapter.layout.orientation != "auto":
+        is_transposed, reason = adapter.layout.orientation == "transposed", "as stated"
+    elif placed:
+        is_transposed, reason = True in placed.ways, "by the base"
+    else:
+        is_old = way_by_version(adapter)
+        is_transposed, reason = bool(is_old), "assumed" if is_old is None else "by the PEFT version"
+    update = "the transpose of BA" if is_transposed else "BA"
+    return "transposed" if is_transposed else "standard", f"the update is {update} ({reason})"

@@ -1,1 +1,0 @@
-"""Rule text to plan to export; suggestions; verification."""

@@ -1,7 +1,0 @@
-"""Writing tensors to a file, a set of shards or a folder."""
-
-from ckpt_widgets.mapping.export.destination import DestinationExistsError
-from ckpt_widgets.mapping.export.exporting import ExportOptions, export_tensors
-from ckpt_widgets.mapping.export.report import ExportReport
-
-__all__ = ["DestinationExistsError", "ExportOptions", "ExportReport", "export_tensors"]

@@ -1,1 +1,0 @@
-"""The parts of a rule line: fields, patterns, templates and expressions."""

@@ -1,0 +1,1 @@
+"""What is known about models, with one answer to each question."""

@@ -1,0 +1,1 @@
+"""Quantized weights: which tensors make one, and how to decode it."""

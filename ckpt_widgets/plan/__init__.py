@@ -1,0 +1,1 @@
+"""Rules on keys: the engine, statuses and lints."""

@@ -1,0 +1,279 @@
+"""From a plan to tensors: refuse what is wrong, fill what is missing, cast, and give lazy records."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.core.dtypes import is_floating, to_torch
+from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
+from ckpt_widgets.core.gc_pause import gc_paused
+from ckpt_widgets.core.values import open_values, read_array
+from ckpt_widgets.core.wording import counted, listed
+from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
+from ckpt_widgets.model.ties import differ
+from ckpt_widgets.plan.engine import status as judging
+from ckpt_widgets.plan.engine.building import Builder
+from ckpt_widgets.plan.engine.quantized import is_essential
+from ckpt_widgets.plan.plan import Plan
+from ckpt_widgets.plan.refusal import refuse_problems
+from ckpt_widgets.rules.ops.base import Dequantize, dtype_named
+from ckpt_widgets.rules.ops.numeric import Cast
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass
+class Conversion:
+    """The converted tensors, not yet read, and what happened to each key."""
+
+    source: Checkpoint
+    target: Checkpoint | None
+    dtype: str | None
+    records: Tensors = field(default_factory=dict)
+    sources: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # tied keys that the source left out too, to the key kept
+    renamed: list[str] = field(default_factory=list)
+    transformed: list[str] = field(default_factory=list)
+    cast: list[str] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    filled: list[str] = field(default_factory=list)
+    tied: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def checkpoint(self) -> Checkpoint:
+        sidecars = (self.source if self.target is None else self.target).contents.sidecars
+        return Checkpoint(
+            Contents({MAIN_GROUP: self.records}, name=f"{self.source.name}, converted", sidecars=sidecars)
+        )
+
+    def state_dict(self) -> dict[str, "torch.Tensor"]:
+        """Tied keys share one tensor."""
+        tensors: dict[Any, torch.Tensor] = {}
+        firsts = {record.identity or key: (key, record) for key, record in self.records.items()}
+        for _, run in groupby(firsts.items(), key=lambda item: item[1][1].blob):
+            views = list(run)
+            if len(views) == 1:
+                tensors[views[0][0]] = to_torch(read_array(views[0][1][1]))
+                continue
+            with open_values(views[0][1][1]) as reader:  # so that the parts of a computed tensor compute it once
+                tensors |= {identity: to_torch(read_array(record, reader)) for identity, (_, record) in views}
+        return {key: tensors[record.identity or key] for key, record in self.records.items()}
+
+
+def convert(
+    plan: Plan,
+    *,
+    missing: str | None = None,
+    unexpected: str | None = None,
+    dtype: Any = None,
+    unrounded: Tensors | None = None,
+) -> Conversion:
+    """`unrounded` has wider versions of source tensors, to use where a cast follows anyway."""
+    planner, status = plan.planner, plan.verdict.status
+    _check_choice("missing", missing, ("skip", "target"))
+    _check_choice("unexpected", unexpected, ("drop", "keep"))
+    result = Conversion(planner.source, planner.target, _wanted_dtype(dtype, planner.target))
+    refuse_problems(
+        plan, allowed={name for name, choice in (("missing", missing), ("unexpected", unexpected)) if choice}
+    )
+    ids = plan.ids
+    is_dropped = (status[ids] == judging.DROPPED) | ((status[ids] == judging.UNEXPECTED) & (unexpected == "drop"))
+    is_missing = status[ids] == judging.MISSING
+    kept = ids[~is_dropped & ~is_missing]
+    with gc_paused():
+        keys, builder = plan.keys(kept), Builder(planner.source_side)
+        result.records = dict(zip(keys, plan.records(kept, builder), strict=True))
+        result.sources = dict(zip(keys, plan.sources(kept), strict=True))
+        result.dropped = plan.keys(ids[is_dropped])
+        _classify(result, plan, kept, keys)
+        _fill(result, plan, plan.keys(ids[is_missing]), missing)
+        packed = _check_quantized(result, plan, kept, keys)
+        result.aliases = _aliases(result, plan)
+        wanted = _target_dtypes(plan, kept, keys)
+        if result.dtype:
+            wider = _wider(plan, kept, keys, unrounded) if unrounded else {}
+            _cast(result, wanted, packed, wider, builder)
+    result.warnings = [*(each.message for each in plan.notices if each.level == "warning"), *result.warnings]
+    result.warnings += [*_dtype_warnings(result, wanted), *_tie_warnings(result, plan), *_scale_warnings(result)]
+    for message in result.warnings:
+        warnings.warn(message, CheckpointWarning, stacklevel=4)
+    return result
+
+
+def _check_choice(name: str, choice: object, choices: tuple[str, str]) -> None:
+    if choice is not None and choice not in choices:
+        raise CheckpointError(f'{name}={choice!r} is no choice. Use "{choices[0]}" or "{choices[1]}".')
+
+
+def _wanted_dtype(dtype: Any, target: Checkpoint | None) -> str | None:
+    if dtype is None:
+        return None
+    if isinstance(dtype, str) and dtype == "target":
+        if target is None:
+            raise CheckpointError('dtype="target" needs a target. Give the Converter one, or name a dtype.')
+        return "target"
+    if not is_floating(name := dtype_named(dtype)):
+        raise CheckpointError(f"dtype={name} is no floating type, and only floating tensors are cast. Use a cast rule.")
+    return name
+
+
+def _classify(result: Conversion, plan: Plan, kept: np.ndarray, keys: list[str]) -> None:
+    has_ops = np.zeros(len(kept), bool)
+    for group, _, places in plan.by_group(kept):
+        has_ops[places] = bool(group.ops)
+    for id, key, is_transformed in zip(kept.tolist(), keys, has_ops.tolist(), strict=True):
+        if id in plan.verdict.filler:
+            result.tied.append(key)
+            continue
+        if key not in result.sources[key]:
+            result.renamed.append(key)
+        if is_transformed:
+            result.transformed.append(key)
+
+
+def _fill(result: Conversion, plan: Plan, keys: list[str], missing: str | None) -> None:
+    if missing != "target" or (target := plan.planner.target_side) is None:
+        result.skipped = keys
+        return
+    if empty := [key for key in keys if target.tensors[key].blob is None and target.tensors[key].numel]:
+        raise CheckpointError(
+            f'missing="target" needs the target\'s values, but {target.checkpoint.name} has none for {listed(empty)}: '
+            'it is on the meta device. Use a target that holds weights, or missing="skip".'
+        )
+    result.filled = keys
+    result.records |= {key: target.tensors[key] for key in keys}
+    result.sources |= dict.fromkeys(keys, ())
+
+
+def _check_quantized(result: Conversion, plan: Plan, kept: np.ndarray, keys: Sequence[str]) -> set[str]:
+    """Refuse a weight that has lost its scales, and give the keys of all that are still packed, with their helpers."""
+    packed: set[str] = set()
+    if result.target is not None:
+        bound = result.target.quantized
+        packed = {name for key in result.filled if key in bound for name in (key, *bound[key].helpers.values())}
+        packed |= bound.keys() if result.dtype == "target" else set()  # a cast alone does not quantize
+    if not (quantized := result.source.quantized):
+        return packed
+    present = {source for sources in result.sources.values() for source in sources}
+    for group, _, places in plan.by_group(kept):
+        if not (group.role.scheme or group.role.is_helper) or any(isinstance(op, Dequantize) for _, op in group.ops):
+            continue
+        for key in (keys[place] for place in places.tolist()):
+            packed.add(key)
+            helpers = [
+                each for name in result.sources[key] if name in quantized for each in quantized[name].helpers.items()
+            ]
+            if lost := [name for role, name in helpers if is_essential(role) and name not in present]:
+                raise CheckpointError(
+                    f'{key} is quantized ({group.role.scheme}), and unexpected="drop" would part it from '
+                    f"{listed(lost)}. Keep the scales, or fold them into it with the rule ^ | dequantize."
+                )
+    return packed
+
+
+def _aliases(result: Conversion, plan: Plan) -> dict[str, str]:
+    stated = {
+        plan.planner.source_side.positions[key] for key in plan.planner.source_side.implied if key in result.source.meta
+    }
+    if not stated:
+        return {}
+    verdict = plan.verdict
+    ids = [
+        int(start) + row
+        for group, start in zip(verdict.groups, verdict.starts, strict=False)
+        if group.role.is_implied and not group.fault and not group.is_dropped
+        for row in range(group.count)
+        if group.order[row] in stated
+    ]
+    holders = {record.identity: key for key, record in reversed(result.records.items())}
+    found = zip(plan.keys(ids), (holders.get(record.identity) for record in plan.records(ids)), strict=True)
+    return {key: holder for key, holder in found if holder and key not in result.records and result.target is None}
+
+
+def _wider(plan: Plan, kept: np.ndarray, keys: list[str], unrounded: Tensors) -> Tensors:
+    source = plan.planner.source_side
+    builder, wider = Builder(source, [unrounded[key] for key in source.stored_keys]), Tensors()
+    ids = np.array([plan.verdict.filler.get(id, id) for id in kept.tolist()], np.int64)
+    for group, rows, places in plan.by_group(ids):
+        try:
+            wider |= dict(zip((keys[place] for place in places), builder.records(group, rows), strict=True))
+        except CheckpointError:  # a join of widened and plain parts; the rounded ones serve
+            continue
+    return wider
+
+
+def _target_dtypes(plan: Plan, ids: np.ndarray, keys: list[str]) -> dict[str, str]:
+    """By the plan, which also knows the keys that a tie keeps out of the target's file."""
+    if (target := plan.planner.target_side) is None:
+        return {}
+    positions = plan.verdict.target[ids].tolist()
+    return {key: target.records[at].dtype for key, at in zip(keys, positions, strict=True) if at >= 0}
+
+
+def _cast(result: Conversion, wanted: dict[str, str], packed: set[str], wider: Tensors, builder: Builder) -> None:
+    spared = []
+    for key, record in result.records.items():
+        dtype = wanted.get(key, record.dtype) if result.dtype == "target" else result.dtype or record.dtype
+        if not (is_floating(record.dtype) and is_floating(dtype)):
+            continue
+        if key in packed:
+            spared += [key] if dtype != record.dtype else []
+        elif dtype != record.dtype or key in wider:
+            result.records[key] = builder.cast(Cast(dtype), wider.get(key, record), key)
+            result.cast += [key] if dtype != record.dtype else []
+    if spared:
+        result.warnings.append(
+            f"{counted(len(spared), 'tensor')} that the source or the target holds quantized were not cast "
+            f"({listed(spared)}). To cast a quantized source, add the rule ^ | dequantize."
+        )
+
+
+def _dtype_warnings(result: Conversion, wanted: dict[str, str]) -> list[str]:
+    asked = {*result.cast}
+    differing = [key for key, dtype in wanted.items() if result.records[key].dtype != dtype and key not in asked]
+    if not differing:
+        return []
+    first = differing[0]
+    return [
+        f"dtype_mismatch on {counted(len(differing), 'key')} ({listed(differing)}): {first} is "
+        f'{result.records[first].dtype}, and the target has {wanted[first]}. dtype="target" casts floating '
+        "tensors; a cast rule casts any."
+    ]
+
+
+def _scale_warnings(result: Conversion) -> list[str]:
+    """A quantized weight of the target must get its numbers and its scales from the same side."""
+    if result.target is None or not (unfilled := {*result.filled, *result.skipped}):
+        return []
+    mixed = [
+        key
+        for key, weight in result.target.quantized.items()
+        if any((name in unfilled) != (key in unfilled) for role, name in weight.helpers.items() if is_essential(role))
+    ]
+    message = (
+        f"The target holds {listed(mixed)} quantized, and the source fills only the weight or only its scales, "
+        "so the two will not belong together. Use a target that is not quantized, or fill both."
+    )
+    return [message] if mixed else []
+
+
+def _tie_warnings(result: Conversion, plan: Plan) -> list[str]:
+    """Loading two different tensors into one parameter keeps only the last."""
+    if (target := plan.planner.target_side) is None:
+        return []
+    messages = []
+    for members in target.own_ties:
+        keys = [key for key in members if key in result.records]
+        if other := next((key for key in keys[1:] if differ(result.records[keys[0]], result.records[key])), None):
+            messages.append(
+                f"The target ties {other} to {keys[0]}, but they get different values, and loading keeps only one. "
+                "Untie them in the target (tie_word_embeddings=False), or drop one."
+            )
+    return messages

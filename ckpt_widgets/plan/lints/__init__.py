@@ -1,0 +1,28 @@
+"""Checks for faults that shapes cannot show."""
+
+from typing import TYPE_CHECKING
+
+from ckpt_widgets.plan.lints import layouts, rule_text, scales, values
+from ckpt_widgets.plan.lints.base import Notice, results_of
+
+if TYPE_CHECKING:
+    from ckpt_widgets.plan.plan import Plan
+
+_CHECKS = (
+    rule_text.unmatched,
+    rule_text.swaps,
+    rule_text.guessed_sizes,
+    layouts.transposed_twice,
+    layouts.squares,
+    layouts.fused_orders,
+    layouts.uneven_stacks,
+    values.norm_offsets,
+    values.integer_casts,
+    scales.parted_scales,
+    layouts.target_keys,
+)
+
+
+def find_notices(plan: "Plan") -> list[Notice]:
+    results = results_of(plan)
+    return [notice for check in _CHECKS for notice in check(plan, results)]

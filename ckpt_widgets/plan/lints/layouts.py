@@ -1,0 +1,180 @@
+"""Tensors of the right shape whose elements may be in the wrong order."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ckpt_widgets.core.dtypes import is_floating
+from ckpt_widgets.core.wording import listed
+from ckpt_widgets.model.heads import stated_groups
+from ckpt_widgets.model.kinds import EMBEDDING, kind_of
+from ckpt_widgets.plan.engine.groups import Group
+from ckpt_widgets.plan.engine.sides import Side
+from ckpt_widgets.plan.engine.status import DTYPE_MISMATCH, SHAPE_MISMATCH
+from ckpt_widgets.plan.lints.base import Notice, Result, added_ops
+from ckpt_widgets.rules.ops.base import Op
+from ckpt_widgets.rules.ops.layout import Permute, Transpose
+from ckpt_widgets.rules.ops.parts import Concat, Split, Stack
+from ckpt_widgets.rules.syntax import Rule
+
+if TYPE_CHECKING:
+    from ckpt_widgets.plan.plan import Plan
+
+_QKV = re.compile(r"(?i)qkv|query_key_value")
+_QKV_BY_HEAD = re.compile(r"query_key_value|linear_qkv|\bwqkv\b")
+_MODELS_BY_HEAD = ("gpt_neox", "bloom", "falcon", "persimmon", "fuyu", "internlm2")
+_GATE_UP = re.compile(r"gate_up|up_gate|w12|w13|mlp1")
+_GATE_UP_INTERLEAVED = ("gate_up_proj_bias", "gate_up_proj_blocks", "mlp1_weight")
+
+
+def _swaps_axes(op: Op) -> bool:
+    return isinstance(op, Transpose) or (isinstance(op, Permute) and op.axes in ((1, 0), (0, 2, 1)))
+
+
+def transposed_twice(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+    found: dict[tuple[int, ...], list[Group]] = {}
+    for group, _, _ in results:
+        if len(group.ops) > 1 and len(lines := tuple(line for line, op in group.ops if _swaps_axes(op))) > 1:
+            found.setdefault(lines, []).append(group)
+    for lines, groups in found.items():
+        names = listed(dict.fromkeys(group.label(plan.planner.codes) for group in groups))
+        where = " and ".join(f"line {line}" for line in dict.fromkeys(lines))
+        message = f"{names}: transposed twice, by {where}. Narrow one rule, or use one permute if both are meant."
+        yield Notice("transposed-twice", message, lines[-1], groups=tuple(groups))
+
+
+def squares(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+    """A square weight fits either way round, so its nearest relatives that are not square must tell."""
+    weights = [each for each in results if len(each.group.spec.shape) in (2, 3) and is_floating(each.group.spec.dtype)]
+    needs = {each.group: _needs_transpose(plan, each) for each in weights}
+    if not any(needs.values()):
+        return
+    weights = [each for each in weights if needs[each.group] or not _is_embedding(plan, each.group)]
+    votes = Counter(
+        (family, needs[each.group])
+        for each in weights
+        if needs[each.group] is not None
+        for family in _families(each.group)
+    )
+    suspects = []
+    for each in weights:
+        group, (rows, columns) = each.group, each.group.spec.shape[-2:]
+        is_decided = each.is_hooked or any(isinstance(op, Transpose | Permute) for _, op in group.ops)
+        if rows == columns > 1 and each.status >= DTYPE_MISMATCH and not is_decided and not group.role.is_helper:
+            tallies = ((votes[family, True], votes[family, False]) for family in _families(group))
+            transposed, plain = next(filter(any, tallies), (0, 1))
+            suspects += [group] if transposed >= plain else []
+    for label, offer, groups in added_ops(plan, suspects, "transpose"):
+        message = (
+            f"{label} is square and is not transposed, though its siblings need transpose: its shape would hide the "
+            f"fault. Add {offer or 'a transpose'}, or permute with the axes in order if it is right as it is."
+        )
+        yield Notice("square", message, offer=offer, groups=groups)
+
+
+def _needs_transpose(plan: "Plan", result: Result) -> bool | None:
+    """None where the result says nothing either way."""
+    shape, target = result.group.spec.shape, plan.planner.target_side
+    is_transposed = sum(_swaps_axes(op) for _, op in result.group.ops) % 2 == 1
+    if target and result.status == SHAPE_MISMATCH:
+        is_reversed = target.records[result.target].shape == (*shape[:-2], shape[-1], shape[-2])
+        return not is_transposed if is_reversed else None
+    if is_transposed:  # one that was square from the start shows no need
+        return len(set(plan.planner.source_side.records[result.group.order[0]].shape[-2:])) > 1 or None
+    return False if result.status >= DTYPE_MISMATCH and shape[-1] != shape[-2] and 1 not in shape else None
+
+
+def _families(group: Group) -> list[tuple[int, str]]:
+    """The modules around a key, from the innermost out."""
+    segments = group.template.split(".")
+    return [(len(group.spec.shape), ".".join(segments[:depth])) for depth in reversed(range(len(segments)))]
+
+
+def _is_embedding(plan: "Plan", group: Group) -> bool:
+    source, samples, position = plan.planner.source_side, plan.planner.samples, int(group.order[0])
+    if (question := ("is an embedding", position)) not in samples:
+        is_named_so = source.records[position].native_name.startswith("embedding")
+        samples[question] = is_named_so or kind_of(source.keys[position], source.tensors) == EMBEDDING
+    return bool(samples[question])
+
+
+def fused_orders(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+    """A plain split or concat has the right shapes whichever way the fused rows are ordered."""
+    planner, source = plan.planner, plan.planner.source_side
+    found: dict[tuple[int, bool], dict[Group, str]] = {}
+    for group, _, _ in results:
+        for line, op in group.ops:
+            if isinstance(op, Split | Concat) and op.groups is None:
+                is_split = isinstance(op, Split)
+                name = source.labels[source.group_ids[group.order[0]]] if is_split else group.label(planner.codes)
+                if _QKV.search(name) or _GATE_UP.search(name):
+                    found.setdefault((line, is_split), {})[group] = name
+    rules = {step.rule.line: step.rule for step in plan.steps}
+    for (line, is_split), names in found.items():
+        yield _fused_notice(rules[line], names, is_split, source if is_split else planner.target_side)
+
+
+def _fused_notice(rule: Rule, names: dict[Group, str], is_split: bool, side: Side | None) -> Notice:
+    """`side` is the one that has the fused tensor."""
+    name, groups, labels = next(iter(names.values())), tuple(names), side.labels if side else []
+    config: dict[str, Any] = side.checkpoint.contents.sidecars.get("config.json", {}) if side else {}
+    position, op = next(each for each in enumerate(rule.ops) if isinstance(each[1], Split if is_split else Concat))
+    assert isinstance(op, Split | Concat)
+    if _QKV.search(name):
+        is_likely = bool(_QKV_BY_HEAD.search(name)) or config.get("model_type") in _MODELS_BY_HEAD
+        heads = next(iter(stated_groups(config)), None)
+        order, other = "stored head by head", str(replace(op, groups=heads)) if heads else ""
+        advice = other or f"{op} groups=N, with the number of heads"
+    else:
+        is_likely = config.get("model_type") == "gpt_oss" or any(each.endswith(_GATE_UP_INTERLEAVED) for each in labels)
+        order = "interleaved, gate and up in turn"
+        advice = other = f"{'de' * is_split}interleave {op.axis}"
+    field = rule.op_fields[position]
+    offer = other and rule.text[: field.start] + other + rule.text[field.start + len(field.text) :]
+    message = (
+        f"Line {rule.line} takes {name} as whole blocks, but it {'is usually' if is_likely else 'may be'} {order}, "
+        f"which gives the same shapes. If so, write {advice}; if not, groups=1 says so."
+    )
+    return Notice("fused-order", message, rule.line, "warning" if is_likely else "note", offer, bool(offer), groups)
+
+
+def uneven_stacks(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+    """With no target, only its siblings can show that a stack lacks its last member."""
+    if plan.planner.target is not None:
+        return
+    siblings: dict[str, list[Group]] = {}
+    for group, _, _ in results:
+        if group.ops and isinstance(group.ops[-1][1], Stack):
+            siblings.setdefault(group.template.removesuffix(".weight").rpartition(".")[0], []).append(group)
+    for groups in siblings.values():
+        lengths = {
+            group.template: {each.spec.shape[0] for each in groups if each.template == group.template}
+            for group in groups
+        }
+        if len({frozenset(each) for each in lengths.values()}) > 1:
+            stated = listed(
+                dict.fromkeys(f"{each.label(plan.planner.codes)} has {each.spec.shape[0]}" for each in groups), 6
+            )
+            message = f"Stacks of one module differ in length, so a last member may be absent: {stated}."
+            yield Notice("uneven-stacks", message, groups=tuple(groups))
+
+
+def target_keys(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+    """transformers renames and fuses some weights as it loads them, so one model has two sets of keys."""
+    target = plan.planner.target
+    if target is None:
+        return
+    if hasattr(plan.planner.target_object, "save_pretrained"):
+        message = (
+            "The target's keys are those of the model in memory, which load_state_dict takes. "
+            "save_pretrained may write others; to aim at those, give a saved folder as the target."
+        )
+        yield Notice("target-keys", message, level="note")
+    elif target.contents.files and "model_type" in target.contents.sidecars.get("config.json", {}):
+        message = (
+            "The target's keys are those saved on disk, which from_pretrained reads. "
+            "The model in memory may have others; for load_state_dict, give the model as the target."
+        )
+        yield Notice("target-keys", message, level="note")

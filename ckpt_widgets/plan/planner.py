@@ -1,0 +1,94 @@
+"""`Planner`: rule text in, plan out, fast enough to run at every keystroke."""
+
+import threading
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any
+
+from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
+from ckpt_widgets.core.gc_pause import gc_paused
+from ckpt_widgets.core.wording import listed
+from ckpt_widgets.plan.engine.columns import Numbers
+from ckpt_widgets.plan.engine.hooking import HookRun, Outcome
+from ckpt_widgets.plan.engine.quantized import with_parted_weights_failing
+from ckpt_widgets.plan.engine.running import Run, Step
+from ckpt_widgets.plan.engine.sides import KeyIndex, Side
+from ckpt_widgets.plan.engine.status import Target, judge
+from ckpt_widgets.plan.hooks import Hooks
+from ckpt_widgets.plan.plan import Plan
+from ckpt_widgets.rules.ops.base import Call
+from ckpt_widgets.rules.syntax import Rule, parse
+
+_PLANS_KEPT = 4
+
+
+class Planner:
+    """Holds both sides folded, and the state after each rule of the last text. Any thread may call it."""
+
+    def __init__(self, source: Any, target: Any = None, hooks: Hooks | None = None) -> None:
+        self.source_object, self.target_object, self.hooks = source, target, hooks or Hooks()
+        self.source: Checkpoint = as_checkpoint(source)
+        self.target: Checkpoint | None = None if target is None else as_checkpoint(target)
+        self.codes = Numbers()
+        self.samples: dict[Hashable, Any] = {}  # what the checks have learned from values
+        self.lock = threading.RLock()
+        self._steps: list[Step] = []
+        self._plans: dict[str, Plan] = {}
+        self._learned: dict[Hashable, Outcome] = {}
+
+    @cached_property
+    def source_side(self) -> Side:
+        return Side(self.source, self.codes, is_source=True)
+
+    @cached_property
+    def target_side(self) -> Target | None:
+        return None if self.target is None else Target(self.target, self.source, self.codes)
+
+    @cached_property
+    def index(self) -> KeyIndex:
+        return KeyIndex(self.target_side.groups if self.target_side else [])
+
+    def with_hooks(self, hooks: Hooks) -> "Planner":
+        planner = Planner(self.source, self.target, hooks)
+        planner.source_object, planner.target_object = self.source_object, self.target_object
+        return planner
+
+    def parse(self, text: str) -> tuple[Rule, ...]:
+        """The rules, if each function that they call is known."""
+        rules = parse(text)
+        for rule in rules:
+            for op, field in zip(rule.ops, rule.op_fields, strict=True):
+                if isinstance(op, Call) and op.name not in self.hooks.functions:
+                    known = f" It has {listed(self.hooks.functions, 8)}." if self.hooks.functions else ""
+                    advice = f"Pass it as Converter(..., functions={{{op.name!r}: {op.name}}})."
+                    raise rule.error(f"The Converter has no function {op.name}.{known} {advice}", field)
+        return rules
+
+    def plan(self, text: str, *, wait: bool = True) -> Plan:
+        """With `wait=False` no values are read for a hook, and the rows that need them are pending."""
+        while True:
+            with self.lock, gc_paused():
+                if text in self._plans:
+                    return self._plans[text]
+                plan, hook_run = self._plan(text)
+                if not hook_run.waiting:
+                    self._plans = dict([*self._plans.items(), (text, plan)][-_PLANS_KEPT:])
+            if not wait or not hook_run.waiting:
+                return plan
+            for question, answer in hook_run.waiting.items():
+                if question not in self._learned:
+                    self._learned[question] = answer()
+
+    def _plan(self, text: str) -> tuple[Plan, HookRun]:
+        rules, source = self.parse(text), self.source_side
+        run = Run(rules, source, self.target_side, self.index, self.hooks, HookRun(source, self._learned))
+        steps: list[Step] = []
+        for rule, step in zip(rules, self._steps, strict=False):
+            if not step.is_lasting or (rule.line, rule.text) != (step.rule.line, step.rule.text):
+                break
+            steps.append(step)
+        for rule in rules[len(steps) :]:
+            steps.append(run.step(rule, steps[-1].groups if steps else source.groups))
+        self._steps = steps
+        groups = with_parted_weights_failing(run.with_hooks(steps[-1].groups if steps else source.groups), source)
+        return Plan(self, text, steps, judge(groups, self.target_side, self.index)), run.hook_run

@@ -1,0 +1,42 @@
+import numpy as np
+
+from ckpt_widgets.assist.editing.listing import Filter, list_rows, unmatched_by_prefix
+from ckpt_widgets.assist.editing.lookup import find_row
+from ckpt_widgets.plan.planner import Planner
+
+SOURCE = {f"blocks.{i}.{name}": np.zeros(2) for i in range(30) for name in ("w", "b")} | {"step": np.zeros(1)}
+PLANNER = Planner(SOURCE, {f"layers.{i}.w": np.zeros(2) for i in range(30)})
+PLAN = PLANNER.plan("blocks.{i}.w -> layers.{i}.w")
+
+
+def labels(wanted=None, unfolded=(), start=0, stop=100):
+    total, rows = list_rows(PLAN, wanted or Filter(), unfolded, start, stop)
+    return total, [row["label"] for row in rows]
+
+
+def test_rows_are_folded_with_problems_first():
+    assert labels() == (3, ["blocks.#.b", "step", "layers.#.w"])
+
+
+def test_a_window_runs_from_an_unfolded_row_into_the_next():
+    name = list_rows(PLAN, Filter(), (), 0, 1)[1][0]["name"]
+    assert labels(unfolded={name}, start=29, stop=32) == (33, ["blocks.28.b", "blocks.29.b", "step"])
+
+
+def test_filters():
+    assert labels(Filter(status="ok")) == labels(Filter(line=1)) == (1, ["layers.#.w"])
+    assert labels(Filter(search="BLOCKS.#.w")) == (1, ["layers.#.w"])
+    assert labels(Filter(search="blocks.17.")) == (2, ["blocks.17.b", "layers.17.w"])
+    assert labels(Filter(selection=np.array([key == "blocks.4.w" for key in SOURCE]))) == (1, ["layers.4.w"])
+
+
+def test_unmatched_keys_are_grouped_by_prefix():
+    groups = unmatched_by_prefix(PLAN, "unexpected", Filter())
+    assert [(group["prefix"], group["count"]) for group in groups] == [("blocks", 30), ("step", 1)]
+    assert [(entry["label"], entry["key"]) for entry in groups[0]["entries"]] == [("blocks.#.b", "blocks.0.b")]
+
+
+def test_a_clicked_row_is_found_again_after_a_rename():
+    _, found = find_row(PLAN, "blocks.7.w", "blocks.7.w")
+    assert PLAN.row(found).key == "layers.7.w"
+    assert find_row(PLAN, "gone", "") is None
