@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import listed
-from ckpt_widgets.formats.writers.base import Writer
 from ckpt_widgets.formats.writers.table import WRITERS
+from ckpt_widgets.formats.writers.writer import Writer
 
 ADAPTER_STEM = "adapter_model"
 _INDEX = ".index.json"

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
@@ -21,14 +21,12 @@ from ckpt_widgets.export.destination import Destination, find_destination
 from ckpt_widgets.export.fingerprint import Fingerprints
 from ckpt_widgets.export.jobs import Job, run_jobs
 from ckpt_widgets.export.payloads import plan_payloads
-from ckpt_widgets.export.report import ExportReport
+from ckpt_widgets.export.report import ExportReport, MergeReport
 from ckpt_widgets.export.shards import index_of
 from ckpt_widgets.export.staging import Staging, staged
 from ckpt_widgets.formats.contents import Tensors
-from ckpt_widgets.formats.writers.base import Payload
-
-if TYPE_CHECKING:
-    from ckpt_widgets.lora.merging.merge import MergeReport
+from ckpt_widgets.formats.writers.writer import Payload
+from ckpt_widgets.plan.conversion import Conversion
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -45,6 +43,31 @@ class ExportOptions(TypedDict, total=False):
     progress: bool | Progress | None
 
 
+def export_conversion(
+    conversion: Conversion,
+    path: str | os.PathLike[str],
+    *,
+    adapter: Checkpoint | None = None,
+    may_be_incomplete: bool = False,
+    **options: Any,
+) -> ExportReport:
+    """Write what the rules give. `adapter` is the one that was merged into the source."""
+    transformed = {*conversion.transformed, *conversion.cast}.difference(conversion.filled, conversion.tied)
+    return export_tensors(
+        conversion.records,
+        path,
+        source=conversion.source,
+        target=conversion.target,
+        renamed=len(conversion.renamed),
+        transformed=len(transformed),
+        dropped=len(conversion.dropped),
+        filled=len(conversion.filled),
+        notes=conversion.warnings,
+        aliases=conversion.aliases,
+        **options,
+    )
+
+
 def export_tensors(
     tensors: Tensors,
     path: str | os.PathLike[str],
@@ -56,7 +79,7 @@ def export_tensors(
     dropped: int = 0,
     filled: int = 0,
     notes: Sequence[str] = (),
-    merge: "MergeReport | None" = None,
+    merge: MergeReport | None = None,
     aliases: Mapping[str, str] | None = None,
     nest: Sequence[str] = (),
     as_file: bool = False,

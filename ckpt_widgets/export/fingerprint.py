@@ -12,7 +12,7 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import iter_blocks
 from ckpt_widgets.formats.in_memory import StorageBlob
 from ckpt_widgets.formats.remote.ranged import RemoteBlob
-from ckpt_widgets.formats.writers.base import Payload, Writer
+from ckpt_widgets.formats.writers.writer import Payload, Writer
 
 # A pickle holds only the name of a function, and the user's code can change under the same name.
 _STABLE_PACKAGES = {

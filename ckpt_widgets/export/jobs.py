@@ -13,7 +13,8 @@ from pathlib import Path
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import CancelledError, Progress, thread_count
-from ckpt_widgets.formats.writers.base import Payload, Sink, Writer, bytes_held, tied_keys
+from ckpt_widgets.formats.writers.base import Sink, bytes_held
+from ckpt_widgets.formats.writers.writer import Payload, Writer
 
 _POLL_SECONDS = 0.1
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
@@ -26,8 +27,7 @@ class Job:
 
     def __init__(self, writer: Writer, payload: Payload, path: Path) -> None:
         self.payload, self.path, self._write = payload, path, writer.write
-        ties = tied_keys(payload.tensors) if writer.keeps_ties else {}
-        self.nbytes = sum(record.nbytes for key, record in payload.tensors.items() if key not in ties)
+        self.nbytes = payload.nbytes
 
     def run(self, advance: Callable[[int], None]) -> None:
         unfinished = self.path.with_name(f"{uuid.uuid4().hex}.unfinished")

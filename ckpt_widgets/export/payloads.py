@@ -12,7 +12,8 @@ from ckpt_widgets.export.destination import Destination
 from ckpt_widgets.export.metadata import carried_metadata, notes_on_source
 from ckpt_widgets.export.shards import deal, parse_size
 from ckpt_widgets.formats.contents import Tensors
-from ckpt_widgets.formats.writers.base import Payload, Writer, tied_keys
+from ckpt_widgets.formats.writers.base import tied_keys
+from ckpt_widgets.formats.writers.writer import Payload, Writer
 from ckpt_widgets.model.kinds import EMBEDDING, kind_of
 from ckpt_widgets.model.quantization.binding import bind_quantized
 
@@ -48,15 +49,16 @@ def plan_payloads(
         owners = {helper: shared.get(key, key) for key, weight in bound.items() for helper in weight.helpers.values()}
         goes_with = {key: owners.get(first, first) for key, first in shared.items()}
         shards = deal(tensors, parse_size(max_shard_size), goes_with=goes_with | owners, weightless=shared)
-    if not writer.keeps_meta:
-        return [Payload(shard, {}, nest) for shard in shards], notes
     # Each tie is stated as safetensors' own `save_model` states it, in the file that holds the first key.
     stated = implied if writer.keeps_ties else implied | tied
     home = {key: number for number, shard in enumerate(shards) for key in shard} if stated else {}
     metas = [dict(meta) for _ in shards]
     for key, first in stated.items():
         metas[home[first]].setdefault(key, first)
-    return [Payload(shard, own, nest) for shard, own in zip(shards, metas, strict=True)], notes
+    return [
+        Payload(shard, own if writer.keeps_meta else {}, nest, tied_keys(shard) if writer.keeps_ties else {})
+        for shard, own in zip(shards, metas, strict=True)
+    ], notes
 
 
 def _check_options(destination: Destination, nest: tuple[str, ...], max_shard_size: object, ties: str) -> None:

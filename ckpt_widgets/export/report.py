@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ckpt_widgets.core.wording import counted, format_bytes
 
-if TYPE_CHECKING:
-    from ckpt_widgets.lora.merging.merge import MergeReport
+
+@dataclass(frozen=True)
+class MergeReport:
+    modules: int
+    replaced: int
+    rounding_loss: float  # the norm of the rounding error, as a share of the update's
+    notes: list[str]
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,7 +28,7 @@ class ExportReport:
     filled: int
     resumed: int  # shards that an interrupted export had finished
     notes: tuple[str, ...]
-    merge: "MergeReport | None" = None  # where an adapter was merged in
+    merge: MergeReport | None = None  # where an adapter was merged in
 
     def __repr__(self) -> str:
         return "\n".join([self._summary(), *(f"- {note}" for note in self.notes)])

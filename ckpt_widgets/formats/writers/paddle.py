@@ -16,8 +16,9 @@ from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.pickles.arrays import NUMPY_CODES
 from ckpt_widgets.formats.readers.paddle import NAME_TABLE
 from ckpt_widgets.formats.writers import torch as torch_writer
-from ckpt_widgets.formats.writers.base import Payload, Sink, Writer
+from ckpt_widgets.formats.writers.base import Sink
 from ckpt_widgets.formats.writers.opcodes import push_global, push_plain
+from ckpt_widgets.formats.writers.writer import Payload, Writer
 
 # Not uint16, which Paddle would read as bfloat16.
 _DTYPES = frozenset(NUMPY_CODES.values()) - {"uint16", "uint32", "uint64"} | {"bfloat16"}
@@ -117,7 +118,8 @@ def _write_mixed(payload: Payload, sink: Sink) -> None:
     for_torch = {key: record for key, record in payload.tensors.items() if record.backend != "paddle"}
     if foreign := [f"{key} ({record.dtype})" for key, record in for_paddle.items() if record.dtype not in _DTYPES]:
         raise CheckpointError(f"A Paddle file cannot hold {listed(foreign)}. Cast them to another dtype.")
-    _Pickler(sink).dump({"paddle": _with_name_table(for_paddle), "torch": Payload(for_torch, {})})
+    shared = {key: first for key, first in payload.shared.items() if key in for_torch and first in for_torch}
+    _Pickler(sink).dump({"paddle": _with_name_table(for_paddle), "torch": Payload(for_torch, shared=shared)})
 
 
 PARAMETERS = Writer("paddle", (".pdparams",), _write_parameters, _DTYPES, keeps_ties=True, nests=True)

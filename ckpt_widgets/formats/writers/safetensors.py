@@ -10,7 +10,8 @@ from ckpt_widgets.core.limits import MAX_HEADER_BYTES
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.formats.readers.safetensors import DTYPES, METADATA
-from ckpt_widgets.formats.writers.base import Payload, Sink, Writer
+from ckpt_widgets.formats.writers.base import Sink
+from ckpt_widgets.formats.writers.writer import Payload, Writer
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _ALIGNMENT = 8

@@ -1,10 +1,10 @@
 """The formats that export. A new one is a `Writer` and one row here."""
 
-from ckpt_widgets.formats.readers import npy
+from ckpt_widgets.formats.writers import npz
 from ckpt_widgets.formats.writers import paddle as paddle_writer
 from ckpt_widgets.formats.writers import safetensors as safetensors_writer
 from ckpt_widgets.formats.writers import torch as torch_writer
-from ckpt_widgets.formats.writers.base import Writer
+from ckpt_widgets.formats.writers.writer import Writer
 
 # The first is the default for a folder.
 WRITERS: list[Writer] = [
@@ -13,5 +13,5 @@ WRITERS: list[Writer] = [
     paddle_writer.PARAMETERS,
     paddle_writer.OPTIMIZER,
     paddle_writer.MIXED,
-    npy.WRITER,
+    npz.WRITER,
 ]

@@ -14,8 +14,9 @@ from typing import Any
 
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.strides import Shape, contiguous_strides
-from ckpt_widgets.formats.writers.base import Payload, Sink, Writer, tied_keys
+from ckpt_widgets.formats.writers.base import Sink
 from ckpt_widgets.formats.writers.opcodes import push_global, push_plain, push_text
+from ckpt_widgets.formats.writers.writer import Payload, Writer
 
 _STORAGE_CLASSES = {
     "bool": "Bool",
@@ -38,7 +39,7 @@ _ZIP64_FROM = 2**30  # below the size at which zipfile would add that field unas
 
 def write(payload: Payload, sink: Sink) -> None:
     """Write an archive from the sink's position on, as if the file began there."""
-    ties = tied_keys(payload.tensors)
+    ties = payload.shared
     stored = [key for key in payload.tensors if key not in ties]
     numbers = {key: number for number, key in enumerate(stored)}
     index = _pickle(payload, {key: numbers[ties.get(key, key)] for key in payload.tensors})
