@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ckpt_widgets import plots, samples
     from ckpt_widgets.analysis.diff import diff
-    from ckpt_widgets.analysis.dimensions import check_dimensions
     from ckpt_widgets.analysis.findings import findings
     from ckpt_widgets.analysis.layout import layout_frame
     from ckpt_widgets.bridges.mix_module import MixModule
     from ckpt_widgets.bridges.presets import paddle_to_torch, torch_to_paddle
     from ckpt_widgets.bridges.weight_trans import WeightTrans
     from ckpt_widgets.checkpoint import Checkpoint
+    from ckpt_widgets.checks import check_dimensions
     from ckpt_widgets.converter import Converter
     from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
     from ckpt_widgets.lora import lora_experts
@@ -71,7 +71,7 @@ _HOMES = {
     "ParameterTree": "widgets.tree",
     "ShapeHistogram": "widgets.shapes",
     "WeightTrans": "bridges.weight_trans",
-    "check_dimensions": "analysis.dimensions",
+    "check_dimensions": "checks",
     "diff": "analysis.diff",
     "findings": "analysis.findings",
     "layout_frame": "analysis.layout",

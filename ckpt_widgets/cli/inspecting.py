@@ -4,12 +4,12 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from ckpt_widgets.analysis import diff as differences
-from ckpt_widgets.analysis.dimensions import check_dimensions
 from ckpt_widgets.analysis.findings import findings, summarize_findings
 from ckpt_widgets.analysis.metadata import metadata_frame
 from ckpt_widgets.analysis.search import match_keys
 from ckpt_widgets.analysis.summary import breakdown, totals
 from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.checks import check_dimensions
 from ckpt_widgets.cli.sources import problem_lines, rules_of, source_of
 from ckpt_widgets.cli.terminal import FOUND, OK, Outcome, table
 from ckpt_widgets.converter import Converter

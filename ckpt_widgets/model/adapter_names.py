@@ -1,8 +1,10 @@
-"""What a key says about adapters and experts, in the spellings of PEFT, kohya, diffusers, MLX and stacked dumps."""
+"""What a key says about an adapter, in the spellings of PEFT, kohya, diffusers, MLX and stacked dumps."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+from ckpt_widgets.model.templates import split_expert
 
 PEFT_PREFIX = "base_model.model."
 
@@ -12,13 +14,6 @@ _ADAPTER_KEY = re.compile(
 )
 _ALPHA_KEY = re.compile(r"(?:\.|[._]lora_)alpha$")
 _ROLES = {"a": "A", "down": "A", "b": "B", "up": "B", "magnitude_vector": "magnitude"}
-_EXPERT_NUMBER = re.compile(r"(.*experts?[._])([0-9]{1,6})((?:[._].*)?)", re.DOTALL)
-_EXPERT_WORD = re.compile(r"(?<!shared_)(?:expert|moe|_exps|switch_mlp)", re.IGNORECASE)
-_LAYER_NUMBER = re.compile(r"(?<![^._])[0-9]{1,6}(?![^._ ])")
-_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj", "w13": "gate_up_proj"}
-_PROJECTIONS |= {name: f"{name}_proj" for name in ("gate", "up", "down", "gate_up")}
-# The order in which models declare them, which is the order in which PEFT nests its wrappers.
-PROJECTION_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
 
 @dataclass
@@ -67,12 +62,6 @@ def absent_key(present: str) -> str:
     return present[: match.start("role")] + other + present[match.end("role") :]
 
 
-def split_expert(path: str) -> tuple[str, int | None]:
-    """`experts.17.w1` becomes `experts.#.w1` and 17. A path with no expert's number comes back with None."""
-    match = _EXPERT_NUMBER.fullmatch(path) if "expert" in path else None
-    return (f"{match[1]}#{match[3]}", int(match[2])) if match else (path, None)
-
-
 def is_numbered_expert(path: str) -> bool:
     return split_expert(path)[1] is not None
 
@@ -82,26 +71,3 @@ def unwrap(path: str) -> tuple[str, int]:
     segments = path.removeprefix(PEFT_PREFIX).split(".")
     inner = [segment for segment in segments if segment != "base_layer"]
     return ".".join(inner), len(segments) - len(inner)
-
-
-def names_experts(path: str) -> bool:
-    """Whether the path ends in a container of experts, or in one of its projections."""
-    *_, parent, leaf = ("", "", *path.split("."))
-    if leaf in ("gate", "router") and "expert" not in parent:
-        return False
-    return not leaf.startswith("shared") and bool(_EXPERT_WORD.search(leaf) or _EXPERT_WORD.search(parent))
-
-
-def projection_of(name: str) -> str:
-    """One name for the many spellings of a feed-forward projection."""
-    return _PROJECTIONS.get(name, name)
-
-
-def is_projection(path: str) -> bool:
-    return projection_of(path.rpartition(".")[2]) in PROJECTION_ORDER
-
-
-def split_layer(name: str) -> tuple[str, int | None]:
-    """`layers.3.q_proj` becomes `layers.*.q_proj` and 3. The layer's number is the first that stands alone."""
-    match = _LAYER_NUMBER.search(name)
-    return (f"{name[: match.start()]}*{name[match.end() :]}", int(match[0])) if match else (name, None)

@@ -4,24 +4,21 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
-from ckpt_widgets.core.keys import fold
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.model.templates import fold
+from ckpt_widgets.model.words import BIAS, LEAVES, WEIGHT, WRAPPERS, ideas_of
 
 ATTENTION, FEED_FORWARD, CONVOLUTION = "attention", "feed-forward", "convolution"
 EMBEDDING, NORMALIZATION, OTHER = "embedding", "normalization", "other"
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _WEIGHTS = ("weight", "kernel", "weight_v", "weight_orig")
 _PARAMETRIZED = ("parametrizations.weight.original1", "parametrizations.weight.original")
 _PARAMETRIZATION = re.compile(r"\bparametrizations\.(\w+)\..*")
-_NORM_LEAVES = {"running_mean", "running_var", "num_batches_tracked", "_mean", "_variance", "moving_mean"}
+_NORM_LEAVES = {leaf for leaf, role in LEAVES.items() if role not in (WEIGHT, BIAS) and "_" in leaf}
 _PLAIN_LEAVES = {*_WEIGHTS, "bias", "weight_g", "scale", "gamma", "beta"}
-_NORM_WORDS = {"ln", "bn", "gn", "lnf", "normalization"}
-_EMBEDDING_WORDS = {"embed", "embeds", "embedding", "embeddings", "embedder", "emb", "embd", "embs", "wte", "wpe"}
-_ATTENTION_WORDS = {"attn", "attention", "att", "mha", "crossattention", "qkv", "wqkv", "attnpool"}
-_FEED_FORWARD_WORDS = {"mlp", "ffn", "ff", "feedforward", "feed", "moe", "expert", "experts", "intermediate", "router"}
+_SILENT = ("#", *WRAPPERS)
 _ATTENTION_MODULE = re.compile(r"(to_|w_?)?(q|k|v|query|key|value)(_proj|_lin)?|o_proj|query_key_value")
-_FEED_FORWARD_MODULE = re.compile(r"(gate|up|down|gate_up)_proj|dense_(h_to_4h|4h_to_h)|(gate|up|down)_lora_[ab]")
+_FEED_FORWARD_MODULE = re.compile(r"(gate|up|down|gate_up)_(proj|lora_[ab])|dense_(h_to_4h|4h_to_h)|.*router.*")
 # These names mean feed-forward only inside a repeated block; at the top of a model they are its head.
 _BLOCK_FEED_FORWARD_MODULE = re.compile(r"fc_?([12]|in|out)|linear_?[12]|pwconv[12]|output")
 
@@ -40,11 +37,9 @@ def kind_of(key: str, tensors: Mapping[str, TensorRecord]) -> str:
 def _kind(template: str, ndim: int, *, is_gain: bool) -> str:
     segments = re.split(r"[./]", template)
     leaf = segments[-1].partition(":")[0]
-    names = [name for name in (segments[:-1] if leaf in _PLAIN_LEAVES else segments) if name != "#"]
-    words = [{word.lower() for word in _WORD.findall(name)} for name in names]
-    is_named_norm = any(
-        word in _NORM_WORDS or "norm" in word.replace("normal", "") for own in words[-1:] for word in own
-    )
+    names = [name for name in (segments[:-1] if leaf in _PLAIN_LEAVES else segments) if name not in _SILENT]
+    words = [set(ideas_of(name)) for name in names]
+    is_named_norm = any("norm" in word.replace("normal", "") for own in words[-1:] for word in own)
     if leaf in _NORM_LEAVES or (is_named_norm and (ndim <= 1 or leaf in _PLAIN_LEAVES)):
         return NORMALIZATION
     if is_gain and not (words and words[-1] & {"prelu", "act", "activation"}):
@@ -60,11 +55,11 @@ def _kind(template: str, ndim: int, *, is_gain: bool) -> str:
 
 def _innermost_kind(names: list[str], words: list[set[str]], *, in_block: bool) -> str:
     for name, own in zip(reversed(names), reversed(words), strict=True):
-        if (own & _EMBEDDING_WORDS and "rotary" not in own) or name in ("shared", "cls_token", "mask_token"):
+        if ("embed" in own and "rotary" not in own) or name in ("shared", "cls_token", "mask_token"):
             return EMBEDDING
-        if own & _ATTENTION_WORDS or _ATTENTION_MODULE.fullmatch(name):
+        if own & {"attention", "attnpool"} or own >= {"query", "key", "value"} or _ATTENTION_MODULE.fullmatch(name):
             return ATTENTION
-        if own & _FEED_FORWARD_WORDS or _FEED_FORWARD_MODULE.fullmatch(name) or name == "DenseReluDense":
+        if own & {"mlp", "expert", "intermediate"} or _FEED_FORWARD_MODULE.fullmatch(name) or name == "DenseReluDense":
             return FEED_FORWARD
     if in_block and any(_BLOCK_FEED_FORWARD_MODULE.fullmatch(name) for name in names[-2:]):
         return FEED_FORWARD

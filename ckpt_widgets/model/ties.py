@@ -5,12 +5,11 @@ from collections.abc import Hashable, Iterable, Mapping
 from operator import attrgetter
 
 import numpy as np
-import pandas as pd
 
-from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.dtypes import as_bytes
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import iter_blocks, read_array
+from ckpt_widgets.model.config import Model, config_of
 
 USUAL_HEAD = "lm_head.weight"
 
@@ -21,35 +20,48 @@ _HEAD = re.compile(
 _EMBEDDING = re.compile(
     r"(?:^|\.)(?:embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings|token_embd|tok_emb)\.weight$"
 )
-_LANGUAGE_MODELS = ("LMHeadModel", "ForCausalLM", "ForConditionalGeneration", "ForMaskedLM")
+_HEAD_ENDINGS = tuple(f"{name}.weight" for name in ("head", "decoder", "_out", "projector", "output"))
+# A head that is left out has its usual name, unless one of these keys shows that the model calls it otherwise.
+_HEAD_BY_SIBLING = {
+    "cls.predictions.bias": "cls.predictions.decoder.weight",
+    "lm_head.dense.weight": "lm_head.decoder.weight",
+    "vocab_projector.bias": "vocab_projector.weight",
+    "gpt_neox.embed_in.weight": "embed_out.weight",
+    "model.encoder.conv1.weight": "proj_out.weight",
+}
 
 
-def stated_ties(checkpoint: Checkpoint) -> dict[str, str]:
-    """The ties in the metadata, as `safetensors.torch.save_model` writes them: the key left out, to the key kept."""
-    records = checkpoint.records
-    return {
-        key: kept
-        for key, kept in checkpoint.meta.items()
-        if isinstance(kept, str) and kept in records and key not in records and key != "format"
-    }
+def shared_storage(records: Mapping[str, TensorRecord]) -> dict[str, str]:
+    """Each key that is a view of the same elements as an earlier one, to the first of them."""
+    places = np.fromiter(map(hash, map(attrgetter("blob", "alias", "start"), records.values())), np.int64, len(records))
+    ordered = np.sort(places)
+    # Equal places give equal numbers; `identity` then settles the few rows that are left.
+    rows = np.flatnonzero(np.isin(places, ordered[1:][ordered[1:] == ordered[:-1]]))
+    keys = list(records) if len(rows) else []
+    firsts: dict[Hashable, str] = {}
+    shared = {}
+    for key in map(keys.__getitem__, rows):
+        if (identity := records[key].identity) is not None and firsts.setdefault(identity, key) != key:
+            shared[key] = firsts[identity]
+    return shared
 
 
-def config_ties_head(checkpoint: Checkpoint) -> bool:
-    config = checkpoint.contents.sidecars.get("config.json", {})
-    for section in (config, config.get("text_config")):
-        if isinstance(section, dict) and "tie_word_embeddings" in section:
-            return section["tie_word_embeddings"] is True
+def stated_ties(model: Model) -> dict[str, str]:
+    """The ties in the metadata, as `safetensors.torch.save_model` writes them: a key, to the key that it is tied to."""
+    stated = model.contents.meta.items()
+    return {key: to for key, to in stated if isinstance(to, str) and to in model.records and key not in ("format", to)}
+
+
+def config_ties_head(model: Model) -> bool:
+    config = config_of(model)
+    if config.ties_embeddings is not None:
+        return config.ties_embeddings
     # Before version 5, transformers left the setting out where it was true. The head was then not saved.
-    architectures = config.get("architectures")
-    names = architectures if isinstance(architectures, list) else []
-    return any(str(name).endswith(_LANGUAGE_MODELS) for name in names) and not heads(checkpoint.records)
+    return config.is_language_model and not heads(model.records)
 
 
 def heads(keys: Iterable[str]) -> list[str]:
     return [key for key in keys if key.endswith(_HEAD_ENDINGS) and _HEAD.search(key)]
-
-
-_HEAD_ENDINGS = tuple(f"{name}.weight" for name in ("head", "decoder", "_out", "projector", "output"))
 
 
 def embedding_of(records: Mapping[str, TensorRecord]) -> str | None:
@@ -61,29 +73,38 @@ def embedding_of(records: Mapping[str, TensorRecord]) -> str | None:
     return found[0] if found else None
 
 
-def implied_keys(checkpoint: Checkpoint, *, guess_head: bool) -> dict[str, str]:
+def implied_keys(model: Model, *, guess_head: bool) -> dict[str, str]:
     """Keys that the file leaves out because they are tied, each to the key that holds its values."""
-    implied = stated_ties(checkpoint)
-    if guess_head and config_ties_head(checkpoint) and not heads([*checkpoint.records, *implied]):
-        embedding = embedding_of(checkpoint.records)
-        implied |= {USUAL_HEAD: embedding} if embedding else {}
+    records, config = model.records, config_of(model)
+    implied = {key: to for key, to in stated_ties(model).items() if key not in records}
+    may_have_head = config.is_language_model or not config.architectures
+    if guess_head and may_have_head and config_ties_head(model) and not heads([*records, *implied]):
+        head = next((head for sibling, head in _HEAD_BY_SIBLING.items() if sibling in records), USUAL_HEAD)
+        if embedding := embedding_of(records):
+            implied[head] = embedding
     return implied
+
+
+def declared_ties(model: Model) -> dict[str, str]:
+    """`implied_keys`, and the keys that a file stores as a copy of the weight to which it says they are tied."""
+    records, stored = model.records, stated_ties(model)
+    if config_ties_head(model) and (embedding := embedding_of(records)):
+        stored |= dict.fromkeys(heads(records), embedding)
+    copies = {key: to for key, to in stored.items() if key in records and _starts_alike(records[key], records[to])}
+    return implied_keys(model, guess_head=True) | copies
 
 
 def tie_classes(records: Mapping[str, TensorRecord], *, ties_head: bool) -> list[list[str]]:
     """The sets of two or more keys that are one tensor."""
-    keys = list(records)
-    places = np.fromiter(map(hash, map(attrgetter("blob", "alias", "start", "offset"), records.values())), np.int64)
-    classes: dict[Hashable, list[str]] = {}
-    for row in np.flatnonzero(pd.Series(places).duplicated(keep=False).to_numpy()):
-        if (identity := records[keys[row]].identity) is not None:
-            classes.setdefault(identity, []).append(keys[row])
-    tied = [members for members in classes.values() if len(members) > 1]
+    classes: dict[str, list[str]] = {}
+    for key, first in shared_storage(records).items():
+        classes.setdefault(first, [first]).append(key)
+    tied = list(classes.values())
     if ties_head and (embedding := embedding_of(records)):
         wanted = {embedding, *(key for key in heads(records) if records[key].shape == records[embedding].shape)}
         joined = {*wanted, *(key for members in tied if wanted & {*members} for key in members)}
         tied = [members for members in tied if not wanted & {*members}]
-        tied += [[key for key in keys if key in joined]] if len(joined) > 1 else []
+        tied += [[key for key in records if key in joined]] if len(joined) > 1 else []
     return tied
 
 
@@ -97,3 +118,10 @@ def differ(first: TensorRecord, second: TensorRecord) -> bool:
         return not np.array_equal(as_bytes(read_array(first)), as_bytes(read_array(second)))
     blocks = zip(iter_blocks(first), iter_blocks(second), strict=True)
     return any(not np.array_equal(as_bytes(ours), as_bytes(theirs)) for ours, theirs in blocks)
+
+
+def _starts_alike(first: TensorRecord, second: TensorRecord) -> bool:
+    """A head that was trained apart differs from its first row on, so the rest need not be read."""
+    if first.shape != second.shape or not first.shape:
+        return first.shape == second.shape
+    return not differ(first.narrow(0, 0, 1), second.narrow(0, 0, 1))

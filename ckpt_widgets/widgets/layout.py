@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ckpt_widgets.analysis.dimensions import check_dimensions
 from ckpt_widgets.analysis.layout import check_c_indexing, describe_layouts, summarize_layouts
+from ckpt_widgets.checks import check_dimensions
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, answers, page
 from ckpt_widgets.widgets.base.panel import Request

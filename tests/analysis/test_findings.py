@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import ckpt_widgets as cw
-from ckpt_widgets.analysis.dimensions import check_dimensions
 from ckpt_widgets.analysis.findings import findings, summarize_findings
 from ckpt_widgets.analysis.layout import layout_frame
+from ckpt_widgets.checks import check_dimensions
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.formats.contents import Contents
 from ckpt_widgets.formats.files.derived_blobs import UnreadableBlob

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckpt_widgets as cw
-from ckpt_widgets.analysis.dimensions import check_dimensions
 from ckpt_widgets.analysis.layout import layout_frame, summarize_layouts
+from ckpt_widgets.checks import check_dimensions
 
 
 @pytest.fixture

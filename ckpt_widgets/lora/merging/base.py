@@ -4,19 +4,17 @@ import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ckpt_widgets.checkpoint import Checkpoint
-from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.core.values import read_array
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.lora.reading.plain import helper_keys, true_shape, weight_path
-from ckpt_widgets.model.adapter_names import projection_of, split_expert
+from ckpt_widgets.model.config import config_of
+from ckpt_widgets.model.templates import split_expert
+from ckpt_widgets.model.ties import declared_ties
+from ckpt_widgets.model.words import projection_of
 
-HEAD = "lm_head.weight"
-
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|shared)\.weight$")
 _KOHYA_PREFIX = re.compile(r"(?:lora|lycoris)_(unet|transformer|te[123]?)_")
 _DENOISER = ("unet_", "transformer_", "diffusion_model_", "model_diffusion_model_")
 _FIRST_ENCODER = ("text_encoder_", "cond_stage_model_transformer_", "conditioner_embedders_0_transformer_")
@@ -45,8 +43,8 @@ class Weight:
 class Base:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.config: dict[str, Any] = checkpoint.contents.sidecars.get("config.json", {})
-        self.ties = self._stated_ties()  # by the config or the metadata: each key with the key that it is tied to
+        self.config = config_of(checkpoint)
+        self.ties = declared_ties(checkpoint)  # by the config or the metadata: each key with the key that it is tied to
         self.implied = {key: to for key, to in self.ties.items() if key not in checkpoint.records}
         self.records: Tensors = checkpoint.records | {key: checkpoint.records[to] for key, to in self.implied.items()}
         self.shapes = {key: true_shape(checkpoint, self.implied.get(key, key)) for key in self.records}
@@ -140,22 +138,6 @@ class Base:
     def _tie_of(self, key: str) -> Hashable:
         key = self.ties.get(key, key)
         return self.records[key].identity or key
-
-    def _stated_ties(self) -> dict[str, str]:
-        records, meta = self.checkpoint.records, self.checkpoint.meta
-        ties = {key: to for key, to in meta.items() if isinstance(to, str) and to in records and "." in key}
-        embedding = next((key for key in records if _EMBEDDING.search(key)), None) if self.config else None
-        has_head = any(word in str(self.config.get("architectures")) for word in ("LM", "ForConditionalGeneration"))
-        if embedding and self.config.get("tie_word_embeddings", HEAD not in records) and (has_head or HEAD in records):
-            ties.setdefault(HEAD, embedding)
-        return {key: to for key, to in ties.items() if key not in records or _is_copy(records[key], records[to])}
-
-
-def _is_copy(record: TensorRecord, original: TensorRecord) -> bool:
-    """A file may store a tied weight twice. A head that was trained apart differs from its first row on."""
-    if record.shape != original.shape or not (record.blob and original.blob and record.shape):
-        return record.shape == original.shape
-    return read_array(record.narrow(0, 0, 1)).tobytes() == read_array(original.narrow(0, 0, 1)).tobytes()
 
 
 def usual_spelling(path: str) -> str:

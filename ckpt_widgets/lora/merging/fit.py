@@ -20,7 +20,7 @@ from ckpt_widgets.lora.merging.placing import (
     Placement,
     place_modules,
 )
-from ckpt_widgets.lora.merging.prefix_rules import mending_rule
+from ckpt_widgets.lora.merging.prefix_rules import prefix_rule
 from ckpt_widgets.lora.reading.adapter import Adapter
 from ckpt_widgets.lora.reading.modules import ERROR, INFO, WARNING, Note
 from ckpt_widgets.lora.reading.plain import is_unpackable, weight_path
@@ -102,7 +102,7 @@ def fit_adapter(adapter: Adapter, base: Checkpoint) -> Fit:
                 index.shapes[key] = each.record.shape
     placements = [] if adapter.is_plain else place_modules(adapter, index)
     is_astray = any(each.status == MISSING for each in placements)
-    rule = mending_rule([module.path for module in adapter.modules], index) if is_astray else ""
+    rule = prefix_rule([module.path for module in adapter.modules], index) if is_astray else ""
     return Fit(adapter, index, placements, replacements, rule)
 
 

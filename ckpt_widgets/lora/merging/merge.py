@@ -20,7 +20,7 @@ from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.lora import Adapter, Fit, Layout, fit_adapter, read_adapter, scan_experts
-from ckpt_widgets.lora.merging.base import HEAD, Piece
+from ckpt_widgets.lora.merging.base import Piece
 from ckpt_widgets.lora.merging.placing import Patch, Placement
 from ckpt_widgets.lora.merging.values import merged_values, rounding_error, wide_dtype
 from ckpt_widgets.lora.reading.config import CONFIG_FILE
@@ -28,6 +28,7 @@ from ckpt_widgets.lora.reading.layout import repeated
 from ckpt_widgets.lora.reading.modules import ERROR
 from ckpt_widgets.lora.reading.plain import helper_keys, weight_path
 from ckpt_widgets.model.quantization.decoding import dequantized
+from ckpt_widgets.model.ties import heads
 from ckpt_widgets.plan.conversion import convert
 
 _ELEMENTS_TO_MEASURE = 2**27
@@ -105,7 +106,7 @@ class Merge:
         meta = {key: value for key, value in contents.meta.items() if key not in parted}
         sidecars = {name: values for name, values in contents.sidecars.items() if name != CONFIG_FILE}
         if base.config:
-            sidecars["config.json"] = meta["config"] = _merged_config(self._fit, is_untied=HEAD in parted)
+            sidecars["config.json"] = meta["config"] = _merged_config(self._fit, is_untied=bool(heads(parted)))
         groups = {base.checkpoint.group: records}
         # Its own stamp, or it would compare equal to the base.
         return Checkpoint(replace(contents, groups=groups, meta=meta, sidecars=sidecars, stamps=[object()]))
@@ -230,13 +231,13 @@ def _unpacked_key(key: str, fit: Fit) -> str:
 
 
 def _merged_config(fit: Fit, *, is_untied: bool) -> dict[str, Any]:
-    config = dict(fit.base.config)
+    config = dict(fit.base.config.values)
     if fit.base.checkpoint.quantized:
         config.pop("quantization_config", None)
     if is_untied:
         config["tie_word_embeddings"] = False
     for each in fit.replacements:
         stored = fit.base.records.get(each.key)
-        if stored and len(stored.shape) == 2 and stored.shape[0] == fit.base.config.get("vocab_size"):
+        if stored and len(stored.shape) == 2 and stored.shape[0] == config.get("vocab_size"):
             config["vocab_size"] = each.record.shape[0]
     return config

@@ -9,16 +9,15 @@ from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.lora.merging.base import Base, Piece, Weight
 from ckpt_widgets.lora.reading.adapter import Adapter
 from ckpt_widgets.lora.reading.modules import DENSE, FUSED, PER_EXPERT, Module
-from ckpt_widgets.model.adapter_names import PROJECTION_ORDER, projection_of, split_expert, unwrap
+from ckpt_widgets.model.adapter_names import unwrap
+from ckpt_widgets.model.orientation import experts_put_inputs_first, is_conv1d, is_named_conv1d
+from ckpt_widgets.model.templates import split_expert
+from ckpt_widgets.model.words import PROJECTIONS, projection_of
 
 OK, MISSING, SHAPE_MISMATCH, AMBIGUOUS, INCOMPLETE = "ok", "missing", "shape_mismatch", "ambiguous", "incomplete"
 
 _SIDES_SWAPPED_IN = (0, 19)
 _OUT_PROJ_MENDED_IN = (0, 22)
-# The models whose experts tell PEFT that they are stored [experts, in, out].
-_TRANSPOSED_MODELS = ("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter")
-_CONV1D_NAMES = ("c_attn", "c_proj", "c_fc", "q_attn")
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 
 
 class Patch(NamedTuple):
@@ -90,7 +89,7 @@ def way_by_version(adapter: Adapter) -> bool | None:
 
 
 def _family(module: Module) -> object:
-    return module.kind, module.is_embedding, module.path.rpartition(".")[2] in _CONV1D_NAMES
+    return module.kind, module.is_embedding, is_named_conv1d(module.path)
 
 
 def _place(module: Module, adapter: Adapter, base: Base) -> Placement:
@@ -111,7 +110,7 @@ def _place(module: Module, adapter: Adapter, base: Base) -> Placement:
 
     targeted = {target.rpartition(".")[2] for target in adapter.config.names("target_parameters")}
     candidates = [name for name in stacked if name in targeted] or stacked
-    if module.parameter and (len(candidates) < 2 or all(name in PROJECTION_ORDER for name in candidates)):
+    if module.parameter and (len(candidates) < 2 or all(name in PROJECTIONS for name in candidates)):
         return _place_experts(module, path, module.parameter, adapter, base)
     tried = {name: _place_experts(module, path, name, adapter, base) for name in candidates}
     fitting = [name for name in candidates if tried[name].status == OK]
@@ -176,19 +175,17 @@ def _possible_ways(module: Module, weight: Weight, adapter: Adapter) -> tuple[bo
     if weight.is_any_way_round:
         return (False, True)
     # PEFT overwrites fan_in_fan_out at each layer, so in a model with both kinds it only tells of the last.
-    is_conv1d = module.path.rpartition(".")[2] in _CONV1D_NAMES or adapter.config.values.get("fan_in_fan_out")
-    return (False, True) if is_conv1d and module.kind == DENSE else (False,)
+    may_be_conv1d = is_named_conv1d(module.path) or adapter.config.values.get("fan_in_fan_out")
+    return (False, True) if may_be_conv1d and module.kind == DENSE else (False,)
 
 
 def _expected_way(placement: Placement, adapter: Adapter, base: Base) -> bool | None:
-    module, model = placement.module, base.config.get("model_type")
+    module, key = placement.module, placement.weights[0].pieces[0].key
     if module.kind == DENSE:
-        is_named_conv1d = module.path.rpartition(".")[2] in _CONV1D_NAMES
-        if model in _CONV1D_MODELS:
-            return is_named_conv1d
+        if (known := is_conv1d(module.path, base.config)) is not None:
+            return known
         return bool(adapter.config.values.get("fan_in_fan_out")) if adapter.config.is_peft else None
     if is_peft_fused(module):
         is_old = way_by_version(adapter)
-        has_stacked_bias = f"{placement.weights[0].pieces[0].key}_bias" in base.records  # as gpt-oss has
-        return None if is_old is None else is_old or model in _TRANSPOSED_MODELS or (has_stacked_bias and not model)
+        return None if is_old is None else is_old or experts_put_inputs_first(key, base.records, base.config)
     return None if adapter.layout.orientation == "auto" else adapter.layout.orientation == "transposed"

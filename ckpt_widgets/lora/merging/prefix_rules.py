@@ -1,4 +1,4 @@
-"""The rule that makes an adapter's keys match its base, where wrappers or prefixes are all that part them."""
+"""The rule that makes an adapter's keys match its base, where wrappers or prefixes are the only difference."""
 
 import re
 from collections import Counter
@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 from ckpt_widgets.lora.merging.base import Base, usual_spelling
 from ckpt_widgets.model.adapter_names import PEFT_PREFIX, unwrap
+from ckpt_widgets.model.words import WRAPPERS
 
-_WRAPPERS = ("_orig_mod", "module", "_forward_module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _PLAIN = re.compile(r"[\w.]*")
 _VOTERS = 24
 
 
-def mending_rule(paths: Sequence[str], base: Base) -> str:
+def prefix_rule(paths: Sequence[str], base: Base) -> str:
     """Rule text for the adapter's keys that makes more of `paths` match; empty if there is none."""
     best, text, lines = _matches(paths, base), "", []
     base_segments = {segment for path in base.paths for segment in path.split(".")}
-    for wrapper in (name for name in _WRAPPERS if name not in base_segments):
+    for wrapper in (name for name in WRAPPERS if name not in base_segments):
         while having := [path.split(".") for path in paths if wrapper in path.split(".")]:
             lines.append(f"{'^' * all(segments[0] == wrapper for segments in having)}{wrapper} ->")
             paths = [f".{path}.".replace(f".{wrapper}.", ".", 1)[1:-1] for path in paths]

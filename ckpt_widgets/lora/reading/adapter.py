@@ -13,11 +13,14 @@ from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.limits import MAX_KEYS, check_limit
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import read_array
-from ckpt_widgets.lora.reading.config import AdapterConfig, read_config, stated_expert_count
+from ckpt_widgets.lora.reading.config import AdapterConfig, read_config
 from ckpt_widgets.lora.reading.layout import Layout, Views, orient, rank_of, repeated, unfuse
 from ckpt_widgets.lora.reading.modules import DENSE, FUSED, PER_EXPERT, STACKED, Module
 from ckpt_widgets.lora.reading.plain import plain_experts
-from ckpt_widgets.model import adapter_names as names
+from ckpt_widgets.model.adapter_names import PairKeys, absent_key, find_pairs, is_numbered_expert, unwrap
+from ckpt_widgets.model.config import expert_count
+from ckpt_widgets.model.templates import split_expert
+from ckpt_widgets.model.words import PROJECTIONS, is_projection, names_experts, projection_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def read_adapter(
     checkpoint, layout = as_checkpoint(source), layout or Layout()
     config = read_config(checkpoint)
     with gc_paused():
-        pairs = names.find_pairs(checkpoint.records)
+        pairs = find_pairs(checkpoint.records)
         reader = _PairReader(checkpoint, config, layout, pairs, base)
         modules = [reader.read(pair, scale, former_keys or {}) for pair in pairs] or list(plain_experts(checkpoint))
     check_limit(checkpoint.name, "expert matrices", sum(module.count for module in modules), MAX_KEYS)
@@ -58,8 +61,8 @@ def read_adapter(
 
 
 def _parameter_order(name: str) -> int:
-    projection = names.projection_of(name)
-    return names.PROJECTION_ORDER.index(projection) if projection in names.PROJECTION_ORDER else 2
+    projection = projection_of(name)
+    return PROJECTIONS.index(projection) if projection in PROJECTIONS else 2
 
 
 class _PairReader:
@@ -68,28 +71,28 @@ class _PairReader:
         checkpoint: Checkpoint,
         config: AdapterConfig,
         layout: Layout,
-        pairs: list[names.PairKeys],
+        pairs: list[PairKeys],
         base: Checkpoint | None,
     ) -> None:
         self._records, self._config, self._layout = checkpoint.records, config, layout
         self._targets = [target.rpartition(".")[::2] for target in config.names("target_parameters")]
         self._target_modules = config.names("target_modules")
-        self._wrappers = Counter((names.unwrap(pair.path)[0], pair.adapter) for pair in pairs)
+        self._wrappers = Counter((unwrap(pair.path)[0], pair.adapter) for pair in pairs)
         self._has_many_adapters = len({pair.adapter for pair in pairs}) > 1
-        self._names_any_experts = any(names.names_experts(path) for path, _ in self._wrappers)
-        self._expert_count = stated_expert_count(checkpoint) or (_count_experts(base) if base is not None else None)
+        self._names_any_experts = any(names_experts(path) for path, _ in self._wrappers)
+        self._expert_count = expert_count(checkpoint) or (_count_experts(base) if base is not None else None)
 
-    def read(self, pair: names.PairKeys, scale: float | None, former_keys: Mapping[str, str]) -> Module:
-        path, depth = names.unwrap(pair.path)
+    def read(self, pair: PairKeys, scale: float | None, former_keys: Mapping[str, str]) -> Module:
+        path, depth = unwrap(pair.path)
         parameter = self._parameter(path, depth, pair.adapter)
         target = f"{path}.{parameter}" if parameter else path
-        name, expert = names.split_expert(target.removesuffix(".weight"))
+        name, expert = split_expert(target.removesuffix(".weight"))
         if not parameter and self._wrappers[path, pair.adapter] > 1:
             name += ".base_layer" * depth
         name = (name or "lora") + (f" ({pair.adapter})" if self._has_many_adapters else "")
         module = Module(pair.path, name, DENSE if expert is None else PER_EXPERT, pair.keys, first_expert=expert or 0)
         module.parameter, module.is_embedding = parameter, pair.is_embedding
-        if former := names.find_pairs(former_keys[key] for key in pair.keys.values() if key in former_keys):
+        if former := find_pairs(former_keys[key] for key in pair.keys.values() if key in former_keys):
             module.former_path = former[0].path
         config_paths = module.config_paths(parameter)
         module.stated_rank = self._config.rank(config_paths)
@@ -112,11 +115,11 @@ class _PairReader:
 
     def _parameter(self, path: str, depth: int, adapter: str) -> str:
         """PEFT's keys leave out the adapted parameter's name: each further parameter gets one more wrapper."""
-        if not self._targets or names.is_numbered_expert(path):
+        if not self._targets or is_numbered_expert(path):
             return ""
         is_targeted_module = any(f".{path}".endswith(f".{target}") for target in self._target_modules)
         wrappers = self._wrappers[path, adapter]
-        takes_bare_names = not is_targeted_module and (wrappers > 1 or names.names_experts(path))
+        takes_bare_names = not is_targeted_module and (wrappers > 1 or names_experts(path))
         found = {name for owner, name in self._targets if owner and f".{path}".endswith(f".{owner}")}
         found = found or {name for owner, name in self._targets if not owner and takes_bare_names}
         ordered = sorted(found, key=lambda name: (_parameter_order(name), name), reverse=True)
@@ -127,7 +130,7 @@ class _PairReader:
         for role in "AB":
             if (key := module.keys.get(role)) is None:
                 present = module.keys["B" if role == "A" else "A"]
-                module.problem = f"{names.absent_key(present)} is absent: {present} has no other half"
+                module.problem = f"{absent_key(present)} is absent: {present} has no other half"
             elif fault := _fault(self._records[key]):
                 module.problem = module.problem or f"{key} {fault}"
             else:
@@ -139,7 +142,7 @@ class _PairReader:
         module.turned = "".join(sorted(turned))
         return factors
 
-    def _read_flat(self, module: Module, factors: Views, pair: names.PairKeys, path: str) -> None:
+    def _read_flat(self, module: Module, factors: Views, pair: PairKeys, path: str) -> None:
         may_turn = not (pair.is_layer or pair.is_embedding) and all(len(each.shape) == 2 for each in factors.values())
         # Fused ranks can outgrow the other sides, so the usual way round is tried before the shapes are asked.
         if (not may_turn or self._layout.orientation != "transposed") and self._unfuse(module, factors, pair, path):
@@ -170,13 +173,13 @@ class _PairReader:
                 if role in counts:
                     module.views[role] = record
 
-    def _unfuse(self, module: Module, factors: Views, pair: names.PairKeys, path: str) -> bool:
+    def _unfuse(self, module: Module, factors: Views, pair: PairKeys, path: str) -> bool:
         """Read two matrices as many experts' factors side by side, if that is what they are."""
         layout = self._layout
         may_be_fused = (
             module.parameter not in ("", "weight")
-            or (not module.parameter and names.names_experts(path))
-            or (not pair.is_layer and names.is_projection(path) and "shared" not in path and self._expert_count)
+            or (not module.parameter and names_experts(path))
+            or (not pair.is_layer and is_projection(path) and "shared" not in path and self._expert_count)
             or (layout.experts and not self._names_any_experts)
         )
         if not may_be_fused or module.kind != DENSE or {len(record.shape) for record in factors.values()} != {2}:
@@ -223,15 +226,15 @@ def _fault(record: TensorRecord) -> str:
     return ""
 
 
-def _is_stacked(factors: Views, pair: names.PairKeys, path: str) -> bool:
+def _is_stacked(factors: Views, pair: PairKeys, path: str) -> bool:
     """Three axes mean a stack of experts, except in the weights of a Conv1d."""
-    if max((len(record.shape) for record in factors.values()), default=0) != 3 or names.is_numbered_expert(path):
+    if max((len(record.shape) for record in factors.values()), default=0) != 3 or is_numbered_expert(path):
         return False
     if not pair.is_layer:
         return True
     if "B" in factors:
         return factors["B"].shape[2:] != (1,) or ("A" in factors and factors["A"].shape[0] != factors["B"].shape[1])
-    return names.names_experts(path)
+    return names_experts(path)
 
 
 def _count_experts(base: Checkpoint) -> int | None:

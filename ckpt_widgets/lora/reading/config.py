@@ -11,6 +11,7 @@ import regex
 
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.model.config import stated_in_meta
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -22,7 +23,6 @@ _FILE_NAMES = {
     "scale": ("lora_scaling", "lora_scale"),
     "use_rslora": ("use_rslora",),
 }
-_EXPERT_COUNTS = ("expert_num", "num_experts", "num_local_experts", "n_routed_experts")
 _VARIANTS = {
     "alora_invocation_tokens": "aLoRA",
     "arrow_config": "Arrow",
@@ -161,15 +161,8 @@ def read_config(checkpoint: Checkpoint) -> AdapterConfig:
         return AdapterConfig({"r": mlx.get("rank"), "scale": mlx.get("scale")}, checkpoint.name, is_peft=False)
     if values:
         return AdapterConfig(values, checkpoint.name, is_peft=True)
-    stated = {setting: _stated(checkpoint.meta, names) for setting, names in _FILE_NAMES.items()}
+    stated = {setting: stated_in_meta(checkpoint.meta, names) for setting, names in _FILE_NAMES.items()}
     return AdapterConfig(stated, checkpoint.name, is_peft=False)
-
-
-def stated_expert_count(checkpoint: Checkpoint) -> int | None:
-    for values in (checkpoint.meta, checkpoint.contents.sidecars.get("config.json", {})):
-        if (count := _number(_stated(values, _EXPERT_COUNTS))) and count > 1:
-            return int(count)
-    return None
 
 
 def _embedded_config(meta: Mapping[str, Any]) -> dict[str, Any]:
@@ -181,12 +174,6 @@ def _embedded_config(meta: Mapping[str, Any]) -> dict[str, Any]:
         if differing.isdisjoint(("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")):
             return values
     return {}
-
-
-def _stated(meta: Mapping[str, Any], names: tuple[str, ...]) -> Any:
-    """A value at the top of the metadata, or one level down, as in `config` or `args`."""
-    places = (meta, *(inner for inner in meta.values() if isinstance(inner, Mapping)))
-    return next((place[name] for place in places for name in names if name in place), None)
 
 
 def _number(value: Any) -> float | None:

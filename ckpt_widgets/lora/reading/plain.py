@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.lora.reading.config import stated_expert_count
 from ckpt_widgets.lora.reading.layout import Views, repeated
 from ckpt_widgets.lora.reading.modules import PER_EXPERT, STACKED, Module
-from ckpt_widgets.model.adapter_names import is_projection, names_experts, split_expert
+from ckpt_widgets.model.config import expert_count
 from ckpt_widgets.model.quantization.decoding import dequantized
+from ckpt_widgets.model.templates import split_expert
+from ckpt_widgets.model.words import is_projection, names_experts
 
 _WEIGHT_ENDINGS = (".weight", ".qweight", ".weight_packed", ".kernel", "_blocks", ".blocks")
 
@@ -31,7 +32,7 @@ def helper_keys(checkpoint: Checkpoint) -> set[str]:
 def plain_experts(checkpoint: Checkpoint) -> Iterator[Module]:
     """Each expert weight, without views: a packed one gets them only when it is read."""
     helpers = helper_keys(checkpoint)
-    stated = stated_expert_count(checkpoint)
+    stated = expert_count(checkpoint)
     for key, record in checkpoint.records.items():
         if len(record.shape) < (2 if "expert" in key else 3) or key in helpers:
             continue

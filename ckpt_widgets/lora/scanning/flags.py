@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ckpt_widgets.model.adapter_names import split_layer
+from ckpt_widgets.model.templates import split_layer
 
 NON_FINITE, INCOMPLETE, OUTLIER, DEAD, UNTRAINED = FLAGS = ("non-finite", "incomplete", "outlier", "dead", "untrained")
 

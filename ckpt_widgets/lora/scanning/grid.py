@@ -10,7 +10,7 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.lora.scanning.flags import FLAGS
 from ckpt_widgets.lora.scanning.measure import COUNTS
 from ckpt_widgets.lora.scanning.scan import ExpertScan
-from ckpt_widgets.model.adapter_names import split_layer
+from ckpt_widgets.model.templates import split_layer
 
 METRICS = {
     "norm": "Norm",

@@ -15,7 +15,7 @@ from ckpt_widgets.lora.reading.modules import DENSE, ERROR, FUSED, INFO, STACKED
 from ckpt_widgets.lora.reading.plain import is_unpackable
 from ckpt_widgets.lora.scanning.assumptions import may_hold_experts
 from ckpt_widgets.lora.scanning.flags import DEAD, NON_FINITE, OUTLIER, UNTRAINED
-from ckpt_widgets.model import adapter_names as names
+from ckpt_widgets.model.templates import split_layer
 
 _MOST_PROBLEMS = 10
 _VIEWS = {"transposed": "a transposed view", "slice": "a slice of a larger storage", "broadcast": "a broadcast"}
@@ -67,7 +67,7 @@ def _about_experts(adapter: Adapter, rows: pd.DataFrame, level: str) -> Iterator
             text = f" {predicate}"
         else:
             text = f": expert{'s' * is_many} {format_ranges(experts)} {predicate}"
-        template, layer = names.split_layer(label)
+        template, layer = split_layer(label)
         findings.setdefault((template, text), []).extend([] if layer is None else [layer])
     for (template, text), layers in findings.items():
         span = format_ranges(layers)
