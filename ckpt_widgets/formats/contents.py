@@ -1,12 +1,11 @@
 """What a format finds in a file."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckpt_widgets.core.record import TensorRecord
-
-if TYPE_CHECKING:
-    from ckpt_widgets.formats.files.location import Location
+from ckpt_widgets.formats.files.location import Location
+from ckpt_widgets.formats.nesting import Nesting
 
 Tensors = dict[str, TensorRecord]
 
@@ -33,10 +32,13 @@ class Contents:
     problems: list[str] = field(default_factory=list)
     files: list[FileEntry] = field(default_factory=list)
     name: str = "state_dict"  # the source, as messages and titles name it
-    folder: "Location | None" = None  # where the config and tokenizer files are, if there are any
+    folder: Location | None = None  # where the config and tokenizer files are, if there are any
     sidecars: dict[str, dict[str, Any]] = field(default_factory=dict)  # config.json, adapter_config.json, ...
     stamps: list[object] = field(default_factory=list)  # the state of each file when it was indexed
     modified: float = 0.0  # when its newest file was written, where a folder must choose
+    gaps: list[str] = field(default_factory=list)  # the problems which say that a part of the weights is absent
+    nesting: Nesting | None = None  # of the one file or object that holds the weights, if it has containers
+    nestings: dict[str, Nesting] = field(default_factory=dict)  # the same for each file of a folder, by name
 
     @property
     def weights(self) -> Tensors:
@@ -45,4 +47,5 @@ class Contents:
     def note_absent(self, file: str, problem: str) -> None:
         """A part of the model that is not there counts as a file that did not open."""
         self.problems.append(problem)
+        self.gaps.append(problem)
         self.files.append(FileEntry(file, error=problem))

@@ -6,7 +6,8 @@ from typing import Any
 
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
-from ckpt_widgets.formats.tree import NOTHING, Recognizer, TreeWalker, is_module, unwrap
+from ckpt_widgets.formats.nesting import Nesting, Recognizer
+from ckpt_widgets.formats.tree import NOTHING, TreeWalker, is_module, unwrap
 
 # In order of preference.
 _WEIGHT_NAMES = (
@@ -41,7 +42,7 @@ def contents_of(root: Any, name: str, recognize: Recognizer | None = None) -> Co
         meta = {} if rest is NOTHING or is_module(root) else {"value": rest}
     if isinstance(meta.get("meta"), dict):  # MMEngine and MMCV keep their progress one level down
         meta |= {key: meta["meta"][key] for key in ("epoch", "iter") if key in meta["meta"] and key not in meta}
-    return Contents(groups, meta, walker.problems, name=name)
+    return Contents(groups, meta, walker.problems, name=name, nesting=Nesting(root, recognize))
 
 
 def _sort_entries(top: Mapping[Any, Any], walker: TreeWalker, depth: int) -> tuple[dict[str, Tensors], dict[str, Any]]:

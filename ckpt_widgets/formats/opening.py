@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from ckpt_widgets.core.errors import CheckpointError
@@ -15,6 +16,7 @@ from ckpt_widgets.formats.folders.folder import open_folder
 from ckpt_widgets.formats.folders.ranks import Join
 from ckpt_widgets.formats.folders.shards import ShardIndex
 from ckpt_widgets.formats.folders.sidecars import attach_model_config, attach_sidecars, looks_like_json
+from ckpt_widgets.formats.folders.unfinished import unfinished_commit
 from ckpt_widgets.formats.grouping import contents_of, part_ema
 from ckpt_widgets.formats.in_memory import LiveTensors
 from ckpt_widgets.formats.single_file import NotACheckpointError, index_file
@@ -34,10 +36,8 @@ def open_source(source: Any, join: Join | None = None, *, keep_ema: bool = False
         raise CheckpointError("join= is for a folder of rank files. Pass that folder, or leave join out.")
     elif location is None:
         contents = _open_live(source)
-    elif location.is_file():
-        contents = _open_file(location)
     else:
-        raise _absent(location, source)
+        contents = _open_file(location, source)
     if not keep_ema and not is_module(source):  # a module's keys are all needed to load it
         part_ema(contents)
     return contents
@@ -57,7 +57,22 @@ def locate(source: str | bytes | os.PathLike[str]) -> Location:
     return LocalPath(text)
 
 
-def _open_file(location: Location) -> Contents:
+def _open_file(location: Location, typed: Any) -> Contents:
+    notice = "" if location.is_remote else unfinished_commit(Path(str(location.parent)))
+    try:
+        if not location.is_file():
+            raise _absent(location, typed)
+        contents = _read_index(location)
+    except CheckpointError as error:
+        if notice:
+            raise CheckpointError(f"{error} {notice}") from error
+        raise
+    if notice:
+        contents.problems.append(notice)
+    return contents
+
+
+def _read_index(location: Location) -> Contents:
     file = Probe(location)
     try:
         contents = index_file(file)

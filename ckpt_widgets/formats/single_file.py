@@ -38,6 +38,7 @@ def index_file(file: Probe) -> Contents:
         raise NotACheckpointError(f"{file.name} {_diagnose(file.head, file.location.name.lower())}")
     contents = known.index(file)
     limits.check_limit(file.name, "keys", sum(map(len, contents.groups.values())), limits.MAX_KEYS)
+    contents.nestings = {file.location.name: contents.nesting} if contents.nesting else {}
     # A format lists the further files that it draws on, such as ONNX's external data.
     contents.name, contents.stamps = file.name, [file.blob.stamp, *contents.stamps]
     contents.files = [entry for entry in contents.files if entry.file != file.location.name]

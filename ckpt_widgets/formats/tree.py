@@ -1,7 +1,7 @@
 """Walking a tree of containers, live or unpickled, and parting its tensors from everything else."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,7 @@ from ckpt_widgets.core import limits
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.inert import Global, Inert
-
-Recognizer = Callable[[Any], TensorRecord | None]
+from ckpt_widgets.formats.nesting import Recognizer
 
 NOTHING: Any = object()  # what is left of a node that held only tensors
 _SCALARS = (str, int, float, bool, complex, bytes, type(None))

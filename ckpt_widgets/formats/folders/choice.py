@@ -71,6 +71,7 @@ def choose(candidates: list[Candidate], folder: str, *, may_sample: bool) -> Con
             continue
         whole.files += other.contents.files
         whole.stamps += other.contents.stamps
+        whole.nestings |= other.contents.nestings
         for position, (group, tensors) in enumerate(other.contents.groups.items()):
             whole.groups[f"{other.name}/{group}" if position else other.name] = tensors
         whole.problems += other.contents.problems

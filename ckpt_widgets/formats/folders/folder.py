@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from contextlib import suppress
+from pathlib import Path
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.keys import natural_order
@@ -13,6 +14,7 @@ from ckpt_widgets.formats.folders import file_names, ranks
 from ckpt_widgets.formats.folders.choice import Candidate, choose
 from ckpt_widgets.formats.folders.shards import ShardIndex, combine, failed_entry, index_files
 from ckpt_widgets.formats.folders.sidecars import attach_sidecars, read_json
+from ckpt_widgets.formats.folders.unfinished import unfinished_commit
 from ckpt_widgets.formats.single_file import NotACheckpointError
 from ckpt_widgets.formats.table import FOLDER_FORMATS
 
@@ -26,6 +28,19 @@ class NoWeightsError(CheckpointError):
 
 
 def open_folder(folder: Location, join: ranks.Join | None = None, depth: int = 0) -> Contents:
+    notice = "" if folder.is_remote else unfinished_commit(Path(str(folder)))
+    try:
+        contents = _open_files_of(folder, join, depth)
+    except CheckpointError as error:
+        if notice:
+            raise CheckpointError(notice) from error
+        raise
+    if notice:
+        contents.note_absent(folder.name, notice)
+    return contents
+
+
+def _open_files_of(folder: Location, join: ranks.Join | None, depth: int) -> Contents:
     for known in FOLDER_FORMATS:
         if known.sniff(folder):
             contents = known.index(folder)
@@ -50,6 +65,10 @@ def open_folder(folder: Location, join: ranks.Join | None = None, depth: int = 0
         contents.problems.append(f"{folder} has no weights, going by its file names: only a run's state ({names}).")
     contents.files = sorted(contents.files + survey.other_files, key=lambda entry: natural_order(entry.file))
     contents.problems += [*map(str, survey.errors), *survey.problems]
+    if not max(survey.candidates, key=Candidate.rank).is_whole:
+        # Nothing says which files make the model, so any that did not open may hold a part of it.
+        failed = [entry for entry in survey.other_files if not file_names.is_training_state(entry.file)]
+        contents.gaps += [entry.error for entry in failed if entry.error]
     if unopened := [entry.name for entry in subfolders[:_MOST_SUBFOLDERS] if _shows_weights(entry)]:
         contents.problems.append(f"{folder} has more weights in {listed(unopened)}. Open a subfolder to see them.")
     attach_sidecars(contents, folder)
@@ -224,7 +243,8 @@ def _pipeline(parts: dict[str, Contents]) -> Contents:
     for name, part in parts.items():
         groups |= {f"{name}/{group}": others for group, others in list(part.groups.items())[1:]}
     problems = [problem for part in parts.values() for problem in part.problems]
-    return Contents(groups, {name: part.meta for name, part in parts.items()}, problems)
+    gaps = [gap for part in parts.values() for gap in part.gaps]
+    return Contents(groups, {name: part.meta for name, part in parts.items()}, problems, gaps=gaps)
 
 
 def _last_step(steps: dict[str, Contents], folder: str) -> Contents:

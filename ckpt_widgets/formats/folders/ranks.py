@@ -56,6 +56,7 @@ def join_pieces(parts: Sequence[Contents], join: Join, folder: str) -> Contents:
     whole = Contents({next(iter(parts[0].groups)): tensors}, parts[0].meta, name=folder)
     for part in parts:
         whole.problems += part.problems
+        whole.gaps += part.gaps
         whole.files += part.files
         whole.stamps += [*part.stamps, dict(axes)]
         whole.groups |= {f"{part.files[0].file}/{name}": group for name, group in list(part.groups.items())[1:]}

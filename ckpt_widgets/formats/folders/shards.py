@@ -64,6 +64,9 @@ def combine(parts: Sequence[Contents], name: str) -> Contents:
         whole.problems += part.problems
         whole.files += part.files
         whole.stamps += part.stamps
+        whole.gaps += part.gaps
+        whole.nestings |= part.nestings
+    whole.nesting = parts[0].nesting if len(parts) == 1 else None
     limits.check_limit(name, "keys", len(whole.weights), limits.MAX_KEYS)
     return whole
 
@@ -104,8 +107,9 @@ class ShardIndex:
         whole.meta = self.metadata | whole.meta
         whole.files += [failed_entry(self.folder, name, error) for name, error in errors.items()]
         whole.problems += [str(error) for error in errors.values()]
+        whole.gaps += [str(error) for error in errors.values()]
         if whole.weights.keys() != self.weight_map.keys():
-            whole.problems += self._disagreements(whole.weights)
+            self._note_disagreements(whole)
             if not errors and self.weight_map.keys() - whole.weights.keys():
                 whole.files.append(FileEntry(self.location.name, error="It names keys that no shard holds."))
         return whole
@@ -127,15 +131,14 @@ class ShardIndex:
                     "The index's choice is shown; the other may be stale, or another rank's piece."
                 )
 
-    def _disagreements(self, found: Mapping[str, Any]) -> list[str]:
-        problems = []
-        if absent := [key for key in self.weight_map if key not in found]:
-            problems.append(
+    def _note_disagreements(self, whole: Contents) -> None:
+        if absent := [key for key in self.weight_map if key not in whole.weights]:
+            whole.gaps.append(
                 f"The model is incomplete: {counted(len(absent), 'key')} of {self.location} could not be found "
                 f"in the shards ({listed(absent)})."
             )
-        if extra := [key for key in found if key not in self.weight_map]:
-            problems.append(
+            whole.problems.append(whole.gaps[-1])
+        if extra := [key for key in whole.weights if key not in self.weight_map]:
+            whole.problems.append(
                 f"The shards hold {counted(len(extra), 'key')} that {self.location} omits ({listed(extra)})."
             )
-        return problems

@@ -6,6 +6,7 @@ The standard unpickler cannot skip bytes, and a few crafted opcodes make it allo
 import codecs
 import itertools
 import struct
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -137,7 +138,7 @@ class PickleMachine:
                 if isinstance(stack[-1], Inert):
                     stack[-1].state = state
                 elif isinstance(stack[-1], dict):
-                    self.last_dict_state = stack[-1], state
+                    self._set_attributes(stack[-1], state)
             elif op == 66:  # BINBYTES, as which an array's data comes
                 source.at = at + 4
                 self.steps += _SLOW_STEP
@@ -174,6 +175,11 @@ class PickleMachine:
         if args and isinstance(args[0], _SIZED):  # a stand-in may copy it, and the memo can supply it again and again
             self.spend(_NEW_OBJECT + len(args[0]) // (64 if isinstance(args[0], str | bytes) else 1))
         return builder(*args)
+
+    def _set_attributes(self, mapping: dict[Any, Any], state: Any) -> None:
+        self.last_dict_state = mapping, state
+        if isinstance(mapping, OrderedDict) and isinstance(state, dict) and "_metadata" in state:
+            vars(mapping)["_metadata"] = state["_metadata"]  # a state dict's module versions
 
     def _bytes(self, count: int) -> bytes | Window:
         return self.source.take(count) if count <= _LONGEST_INLINE_BYTES else self.source.skip(count)
@@ -267,7 +273,7 @@ class PickleMachine:
         match op:
             case "u":  # SETITEMS
                 target = stack[-1].items if isinstance(stack[-1], Inert) else stack[-1]
-                target.update(zip(map(hashable, items[::2]), items[1::2], strict=True))
+                target.update(dict(zip(map(hashable, items[::2]), items[1::2], strict=True)))
             case "e":  # APPENDS
                 (stack[-1].elements if isinstance(stack[-1], Inert) else stack[-1]).extend(items)
             case "\x90":  # ADDITEMS

@@ -1,6 +1,7 @@
 """Stand-ins for the standard library's calls, and which globals a checkpoint usually names."""
 
 import re
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,9 +20,7 @@ _USUAL_NAMES = {
 }
 
 
-def _mapping(pairs: Any = ()) -> dict[Any, Any]:
-    if not pairs:
-        return {}
+def _mapping(pairs: Any) -> dict[Any, Any]:
     return {hashable(key): value for key, value in (pairs.items() if isinstance(pairs, dict) else pairs)}
 
 
@@ -39,8 +38,8 @@ def _set(items: Any = ()) -> set[Any]:
 
 
 BUILDERS: dict[str, Builder] = {
-    "collections.OrderedDict": _mapping,
-    "collections.Counter": _mapping,
+    "collections.OrderedDict": lambda pairs=(): OrderedDict(_mapping(pairs)) if pairs else OrderedDict(),
+    "collections.Counter": lambda pairs=(): Counter(_mapping(pairs)),
     "collections.defaultdict": lambda *factory: {},
     "builtins.set": _set,
     "builtins.frozenset": _set,
