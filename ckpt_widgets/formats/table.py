@@ -18,12 +18,8 @@ from ckpt_widgets.formats.readers import (
     paddle,
     plain_pickle,
     safetensors,
-    torch_distributed,
-    torch_legacy,
-    torch_script,
-    torch_tar,
-    torch_zip,
 )
+from ckpt_widgets.formats.readers.torch import distributed, legacy, script, tar, zipped
 
 _Source = TypeVar("_Source", Probe, Location)
 
@@ -38,11 +34,11 @@ class Format(Generic[_Source]):
 # Tried in order. Where a folder holds the same weights twice, the earlier format is the one shown.
 FILE_FORMATS: list[Format[Probe]] = [
     Format("safetensors", safetensors.sniff, safetensors.index),
-    Format(torch_distributed.NAME, torch_distributed.sniff, torch_distributed.index),
-    Format("torchscript", torch_script.sniff, torch_script.index),
-    Format("torch", torch_zip.sniff, torch_zip.index),
-    Format("torch legacy", torch_legacy.sniff, torch_legacy.index),
-    Format("torch legacy", torch_tar.sniff, torch_tar.index),
+    Format(distributed.NAME, distributed.sniff, distributed.index),
+    Format("torchscript", script.sniff, script.index),
+    Format("torch", zipped.sniff, zipped.index),
+    Format("torch legacy", legacy.sniff, legacy.index),
+    Format("torch legacy", tar.sniff, tar.index),
     Format("jittor", plain_pickle.sniff_jittor, plain_pickle.index_jittor),
     Format("mixed", mixed.sniff, mixed.index),
     Format("paddle", paddle.sniff, paddle.index),
@@ -59,7 +55,7 @@ FILE_FORMATS: list[Format[Probe]] = [
 
 # Folders that are one checkpoint, not a collection of files.
 FOLDER_FORMATS: list[Format[Location]] = [
-    Format("torch", torch_zip.sniff_folder, torch_zip.index_folder),
-    Format(torch_distributed.NAME, torch_distributed.sniff_folder, torch_distributed.index_folder),
+    Format("torch", zipped.sniff_folder, zipped.index_folder),
+    Format(distributed.NAME, distributed.sniff_folder, distributed.index_folder),
     Format("keras", keras_shards.sniff_folder, keras_shards.index_folder),
 ]

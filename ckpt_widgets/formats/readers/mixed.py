@@ -5,7 +5,7 @@ from ckpt_widgets.formats.files.probe import Probe
 from ckpt_widgets.formats.files.windows import Latin1Text, Window
 from ckpt_widgets.formats.readers import plain_pickle
 from ckpt_widgets.formats.readers.paddle import PaddleArrays
-from ckpt_widgets.formats.readers.torch_embedded import as_blob, load_embedded
+from ckpt_widgets.formats.readers.torch.embedded import as_blob, load_embedded
 from ckpt_widgets.formats.tree import TreeWalker
 
 

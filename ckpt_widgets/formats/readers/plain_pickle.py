@@ -13,7 +13,7 @@ from ckpt_widgets.formats.files.location import damaged
 from ckpt_widgets.formats.files.probe import Probe
 from ckpt_widgets.formats.files.windows import Window
 from ckpt_widgets.formats.pickles.loader import PickleLoader
-from ckpt_widgets.formats.readers.torch_embedded import as_blob, load_embedded
+from ckpt_widgets.formats.readers.torch.embedded import as_blob, load_embedded
 
 # Protocol 2 and later say so. Older ones start with a container or a global.
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|\(+[dl]p\d|\(*[}\]]q[\x00\x01]|\(*[ci][\w.]+\n[\w.]+\n[pq(S]")

@@ -12,7 +12,7 @@ from ckpt_widgets.formats.files.archive import Archive
 from ckpt_widgets.formats.files.probe import Probe
 from ckpt_widgets.formats.files.windows import Window
 from ckpt_widgets.formats.inert import Inert
-from ckpt_widgets.formats.readers import torch_zip
+from ckpt_widgets.formats.readers.torch import zipped
 from ckpt_widgets.formats.tree import TreeWalker
 
 _CONSTANTS = "constants"
@@ -23,15 +23,15 @@ _BUILDERS = {f"torch.jit._pickle.{name}": lambda content, *_: content for name i
 
 
 def sniff(file: Probe) -> bool:
-    root = torch_zip.archive_root(file.archive) if file.archive else None
+    root = zipped.archive_root(file.archive) if file.archive else None
     return file.archive is not None and f"{root}{_CONSTANTS}.pkl" in file.archive.members
 
 
 def index(file: Probe) -> Contents:
     assert file.archive is not None
-    loader = torch_zip.archive_loader(file.archive, _BUILDERS)
+    loader = zipped.archive_loader(file.archive, _BUILDERS)
     weights, attributes = _split(loader.load(), _declared_weights(file.archive))
-    constants_loader = torch_zip.archive_loader(file.archive, _BUILDERS, part=_CONSTANTS)
+    constants_loader = zipped.archive_loader(file.archive, _BUILDERS, part=_CONSTANTS)
     constants = constants_loader.load()  # a frozen module keeps its weights here
     loader.absorb(constants_loader)
     named = {f"c{number}": value for number, value in enumerate(constants)} if isinstance(constants, tuple) else {}
@@ -48,7 +48,7 @@ def index(file: Probe) -> Contents:
 
 def _declared_weights(archive: Archive) -> dict[str, list[str]]:
     """The names of the parameters and buffers of each module class."""
-    folder = f"{torch_zip.archive_root(archive)}code/"
+    folder = f"{zipped.archive_root(archive)}code/"
     sources = {name: archive.blob(name) for name in archive.members if name.startswith(folder) and name.endswith(".py")}
     size = sum(source.size for source in sources.values())
     limits.check_limit(archive.file.name, "header bytes", size, limits.MAX_HEADER_BYTES)

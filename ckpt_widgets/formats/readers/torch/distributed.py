@@ -19,7 +19,7 @@ from ckpt_widgets.formats.files.windows import Window, checked_window
 from ckpt_widgets.formats.inert import Global, Inert
 from ckpt_widgets.formats.pickles.loader import PickleLoader
 from ckpt_widgets.formats.readers.chunked import Chunk, chunked_record
-from ckpt_widgets.formats.readers.torch_embedded import load_embedded
+from ckpt_widgets.formats.readers.torch.embedded import load_embedded
 
 NAME = "torch distributed"
 _INDEX_NAME = re.compile(r"(__\d+)?\.metadata")  # each rank writes its own where the ranks do not coordinate

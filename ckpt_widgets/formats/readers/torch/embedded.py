@@ -7,7 +7,7 @@ from ckpt_widgets.formats.files.archive import Archive
 from ckpt_widgets.formats.files.location import damaged
 from ckpt_widgets.formats.files.windows import KeptBytes, Latin1Text, Window
 from ckpt_widgets.formats.pickles.loader import PickleLoader
-from ckpt_widgets.formats.readers import torch_legacy, torch_zip
+from ckpt_widgets.formats.readers.torch import legacy, zipped
 
 _HEAD_BYTES = 32
 _MEMBER_STEPS = 50  # so that a pickle cannot have one large archive opened again and again
@@ -27,11 +27,11 @@ def load_embedded(blob: Blob, outer: PickleLoader | None = None) -> Any:
     head = Window(blob, 0, min(_HEAD_BYTES, blob.size)).read()
     if head.startswith(b"PK"):
         archive = Archive(blob)
-        loader = torch_zip.archive_loader(archive)
+        loader = zipped.archive_loader(archive)
         loader.machine.spend(_MEMBER_STEPS * len(archive.members))
         root = loader.load()
-    elif torch_legacy.is_legacy(head):
-        loader, root = torch_legacy.load(blob)
+    elif legacy.is_legacy(head):
+        loader, root = legacy.load(blob)
     else:
         raise damaged(blob.name, "a part that torch.save should have written is something else")
     if outer:
