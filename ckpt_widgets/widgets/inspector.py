@@ -1,6 +1,9 @@
 """One tensor in detail. The tree's view draws it."""
 
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from ckpt_widgets.analysis.slices import Slice, read_slice
 from ckpt_widgets.core.errors import UnknownKeyError
@@ -14,6 +17,39 @@ _BINS = 48
 _READ_AT_ONCE_BYTES = 16 * 2**20
 
 
+@dataclass
+class TensorFacts:
+    shape: list[int]
+    dtype: str
+    stride: list[int]
+    layout: str
+    numel: int
+    nbytes: int
+    kind: str
+    file: str
+    tied_to: str | None
+    quantization: str | None
+    helper_of: str | None
+    offset: int
+    has_values: bool
+    native_name: str | None
+    true_shape: tuple[int, ...] | None
+
+
+@dataclass
+class Distribution:
+    edges: np.ndarray
+    counts: np.ndarray
+    nan: int
+    inf: int
+    zero: int
+    finite: int
+    min: float
+    max: float
+    mean: float
+    std: float
+
+
 class InspectorPanel(Panel):
     name, follows_filter = "inspector", False
 
@@ -22,19 +58,18 @@ class InspectorPanel(Panel):
         self._reading: dict[str, str] = {}  # by job, the key whose histogram it makes
 
     @answers
-    def facts(self, key: str) -> dict[str, Any]:
-        record, frame = self._record(key), self.scope.checkpoint.frame
-        weight = self.scope.checkpoint.quantized.get(key)
-        return dict(zip(frame.columns, frame.loc[key], strict=True)) | {
-            "key": key,
-            "offset": record.offset,
-            "has_values": record.blob is not None and record.numel > 0,
-            "native_name": record.native_name,
-            "true_shape": weight and weight.shape,
-        }
+    def facts(self, key: str) -> TensorFacts:
+        record, weight = self._record(key), self.scope.checkpoint.quantized.get(key)
+        return TensorFacts(
+            **_fields_of(TensorFacts, dict(self.scope.checkpoint.frame.loc[key])),
+            offset=record.offset,
+            has_values=record.blob is not None and record.numel > 0,
+            native_name=record.native_name,
+            true_shape=weight.shape if weight else None,
+        )
 
     @answers
-    def histogram(self, key: str, dequantize: bool = False) -> dict[str, Any] | None:
+    def histogram(self, key: str, dequantize: bool = False) -> Distribution | None:
         """None while a large tensor is read in the background."""
         record = self._record(key, dequantize)
         job = "dequantized" if dequantize else "stored"
@@ -75,6 +110,10 @@ class InspectorPanel(Panel):
         return checkpoint.records[key]
 
 
-def _histogram(record: TensorRecord, progress: Progress | None = None) -> dict[str, Any]:
+def _histogram(record: TensorRecord, progress: Progress | None = None) -> Distribution:
     histogram = value_histogram(record, _BINS, progress=progress)
-    return {"edges": histogram.edges, "counts": histogram.counts, **histogram.stats._asdict()}
+    return Distribution(histogram.edges, histogram.counts, **_fields_of(Distribution, histogram.stats._asdict()))
+
+
+def _fields_of(record: type, values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in record.__annotations__}

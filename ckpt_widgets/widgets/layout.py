@@ -1,7 +1,8 @@
 """The Layout tab: strides and verdicts, the check of C indexing, and shapes against stated sizes."""
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,48 @@ import pandas as pd
 from ckpt_widgets.analysis.layout import check_c_indexing, describe_layouts, summarize_layouts
 from ckpt_widgets.checks import check_dimensions
 from ckpt_widgets.core.wording import listed
-from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, answers, page
+from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Page, Panel, Scope, Table, Tone, answers
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.reading import ignored_facets
 
 _SAVED_CHECKS = 100  # views whose check of C indexing a saved page holds
 _CHECKED_AT_ONCE = 2000  # tensors; for more, the tab's badge waits until the tab is opened
+
+
+@dataclass
+class Summary:
+    sentence: str
+    blame: str
+    views: int
+    layouts: list[tuple[str, int]]
+    checks: int
+    mismatches: int
+
+
+class Layout(TypedDict):
+    key: str
+    shape: list[int]
+    stride: list[int]
+    expected_stride: list[int]
+    offset: int
+    layout: str
+    verdict: str
+    storage_nbytes: int
+    note: str
+
+
+@dataclass
+class Checked:
+    rows: Table[Layout]  # the tensor's one row
+    c_safe: bool
+    c_check: str
+
+
+class Dimension(TypedDict):
+    tensors: str
+    count: int
+    ok: bool
+    message: str
 
 
 class LayoutPanel(Panel):
@@ -26,11 +63,11 @@ class LayoutPanel(Panel):
 
     def checkpoint_changed(self) -> None:
         self._described: tuple[pd.DataFrame, pd.DataFrame] | None = None
-        self._badge: tuple[str, str] | None = None
+        self._badge: tuple[str, Tone] | None = None
         if len(self.scope.checkpoint) <= _CHECKED_AT_ONCE:
             self._frames()
 
-    def tab_badge(self) -> tuple[str, str] | None:
+    def tab_badge(self) -> tuple[str, Tone] | None:
         return self._badge
 
     def saved_requests(self) -> Iterable[Request]:
@@ -39,31 +76,33 @@ class LayoutPanel(Panel):
         return [("summary", {}), ("rows", FIRST_PAGE), ("dimensions", FIRST_PAGE), *checks]
 
     @answers
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
         layouts, dimensions = self._frames()
-        return {
-            "sentence": summarize_layouts(layouts),
-            "blame": self._blame(layouts),
-            "views": int(_is_odd(layouts).sum()),
-            "layouts": list(self.scope.frame("layout", *ignored_facets(self.scope))["layout"].value_counts().items()),
-            "checks": len(dimensions),
-            "mismatches": int((~dimensions["ok"]).sum()),
-        }
+        counts = self.scope.frame("layout", *ignored_facets(self.scope))["layout"].value_counts()
+        return Summary(
+            sentence=summarize_layouts(layouts),
+            blame=self._blame(layouts),
+            views=int(_is_odd(layouts).sum()),
+            layouts=list(zip(counts.index, counts, strict=True)),
+            checks=len(dimensions),
+            mismatches=int((~dimensions["ok"]).sum()),
+        )
 
     @answers
-    def rows(self, start: int, stop: int) -> dict[str, Any]:
+    def rows(self, start: int, stop: int) -> Page[Layout]:
         """The selected tensors, the odd ones first."""
         layouts = self._frames()[0][self.scope.mask(*ignored_facets(self.scope))]
-        return page(layouts.iloc[np.argsort(~_is_odd(layouts), kind="stable")], start, stop)
+        return Page.of(Layout, layouts.iloc[np.argsort(~_is_odd(layouts), kind="stable")], start, stop)
 
     @answers
-    def dimensions(self, start: int, stop: int) -> dict[str, Any]:
-        return page(self._frames()[1], start, stop)
+    def dimensions(self, start: int, stop: int) -> Page[Dimension]:
+        return Page.of(Dimension, self._frames()[1], start, stop)
 
     @answers
-    def tensor(self, key: str) -> dict[str, Any]:
-        is_safe, words = check_c_indexing(self.scope.checkpoint.records[key])
-        return dict(self._frames()[0].loc[key]) | {"key": key, "c_safe": is_safe, "c_check": words}
+    def tensor(self, key: str) -> Checked:
+        return Checked(
+            Table(Layout, self._frames()[0].loc[[key]]), *check_c_indexing(self.scope.checkpoint.records[key])
+        )
 
     def _blame(self, layouts: pd.DataFrame) -> str:
         """Whether the tensors in which the scan found NaN or infinity lie oddly."""

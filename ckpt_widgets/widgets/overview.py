@@ -1,20 +1,52 @@
 """Totals, breakdowns, files, problems and metadata."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
 import pandas as pd
 
 from ckpt_widgets.analysis.metadata import metadata_frame
 from ckpt_widgets.analysis.summary import breakdown
 from ckpt_widgets.core.wording import format_bytes
-from ckpt_widgets.widgets.base import FIRST_PAGE, Panel, View, answers, as_scope, page
+from ckpt_widgets.widgets.base import FIRST_PAGE, Page, Panel, Table, Tone, View, answers, as_scope
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.static import table_html
 
 _MAX_PROBLEMS = 50
 _STATIC_ROWS = 12
+
+
+class Part(TypedDict):
+    name: str
+    tensors: int
+    params: int
+    nbytes: int
+    share: float
+
+
+@dataclass
+class Summary:
+    kind: Table[Part]
+    dtype: Table[Part]
+    quantized: int
+    formats: list[str]
+    files: int
+    problems: list[str]
+
+
+class FileRow(TypedDict):
+    file: str
+    format: str
+    nbytes: int
+    tensors: int
+    error: str | None
+
+
+class MetadataRow(TypedDict):
+    name: str
+    value: str
 
 
 class OverviewPanel(Panel):
@@ -24,31 +56,31 @@ class OverviewPanel(Panel):
         return self.scope.derive(breakdown, by, by=by)
 
     @answers
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
         checkpoint = self.scope.checkpoint
-        return {
-            "kind": self.breakdown("kind"),
-            "dtype": self.breakdown("dtype"),
-            "quantized": len(checkpoint.quantized),
-            "formats": list(dict.fromkeys(entry.format for entry in checkpoint.contents.files if entry.format)),
-            "files": len(checkpoint.contents.files),
-            "problems": checkpoint.problems[:_MAX_PROBLEMS],
-        }
+        return Summary(
+            kind=Table(Part, self.breakdown("kind").rename_axis("name")),
+            dtype=Table(Part, self.breakdown("dtype").rename_axis("name")),
+            quantized=len(checkpoint.quantized),
+            formats=list(dict.fromkeys(entry.format for entry in checkpoint.contents.files if entry.format)),
+            files=len(checkpoint.contents.files),
+            problems=checkpoint.problems[:_MAX_PROBLEMS],
+        )
 
     @answers
-    def files(self, start: int, stop: int) -> dict[str, Any]:
-        return page(self.scope.checkpoint.files, start, stop)
+    def files(self, start: int, stop: int) -> Page[FileRow]:
+        return Page.of(FileRow, self.scope.checkpoint.files, start, stop)
 
     @answers
-    def metadata(self, start: int, stop: int) -> dict[str, Any]:
-        return page(self._metadata, start, stop)
+    def metadata(self, start: int, stop: int) -> Page[MetadataRow]:
+        return Page.of(MetadataRow, self._metadata, start, stop)
 
     def first_screen(self) -> Iterable[Request]:
         return [("summary", {}), ("files", FIRST_PAGE), ("metadata", FIRST_PAGE)]
 
     saved_requests = first_screen
 
-    def tab_badge(self) -> tuple[str, str] | None:
+    def tab_badge(self) -> tuple[str, Tone] | None:
         problems = self.scope.checkpoint.problems
         return (str(len(problems)), "warning") if problems else None
 

@@ -78,10 +78,10 @@ def _contents(view: View) -> dict[str, Any]:
     asked = [(panel, list(_whole_tables(panel))) for panel in view._panels.values() if panel.is_relevant()]
     tabs = [panel.name for panel, requests in asked if requests]
     recording = record_replies(asked)
-    state = {**view._describe(), "version": 0}
+    state = view._describe(0)
     state["header"]["groups"] = []
     state["panels"] = [
-        {**panel, "revision": 0, "jobs": {}, "title": panel["title"] * (panel["name"] in tabs)}
+        {**panel, "revision": 0, "jobs": {}, "title": panel["title"] if panel["name"] in tabs else ""}
         for panel in state["panels"]
     ]
     return {

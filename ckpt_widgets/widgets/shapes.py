@@ -1,18 +1,33 @@
 """Tensor shapes, ranked by count or by bytes."""
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypedDict
 
 import pandas as pd
 import traitlets
 
 from ckpt_widgets.analysis.shapes import rank_shapes
 from ckpt_widgets.core.wording import format_bytes
-from ckpt_widgets.widgets.base import FIRST_PAGE, Panel, View, answers, as_scope, page
+from ckpt_widgets.widgets.base import FIRST_PAGE, Page, Panel, View, answers, as_scope
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.static import table_html
 
 _STATIC_ROWS = 10
+
+
+class ShapeRow(TypedDict):
+    shape: list[int]
+    count: int
+    params: int
+    nbytes: int
+    share: float
+    examples: list[str]
+
+
+@dataclass
+class ShapesPage(Page[ShapeRow]):
+    largest: float
 
 
 class ShapesPanel(Panel):
@@ -25,8 +40,8 @@ class ShapesPanel(Panel):
         return self.scope.derive(rank_shapes, "shape", by=self.rank_by)
 
     @answers
-    def rows(self, start: int, stop: int) -> dict[str, Any]:
-        return page(self.frame, start, stop) | {"largest": self.frame["share"].max()}
+    def rows(self, start: int, stop: int) -> ShapesPage:
+        return ShapesPage.of(ShapeRow, self.frame, start, stop, largest=self.frame["share"].max())
 
     def first_screen(self) -> Iterable[Request]:
         return [("rows", FIRST_PAGE)]

@@ -1,6 +1,7 @@
 """The tensors as a tree, with an icicle and an inspector."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ckpt_widgets.analysis.tree import Branches, Node, Tree
 from ckpt_widgets.core.errors import UnknownKeyError
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.wording import format_bytes
-from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, View, answers, as_scope
+from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Page, Panel, Scope, Tone, View, answers, as_scope
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.scope import Filter
 from ckpt_widgets.widgets.base.static import table_html
@@ -23,6 +24,48 @@ _FIRST_LINES = 18
 _FILTERED_LINES = 120
 _EXPANDED_LINES = 3000
 _STATIC_LINES = 30
+
+
+@dataclass
+class TreeRow:
+    address: Address  # with `path`, which shows that the address still means the same, it names the node
+    path: str
+    parent: int  # the parent's line, or -1
+    label: str
+    key: str | None  # set for a single tensor
+    repeats: int
+    open: bool | None  # None where there is nothing to open
+    tensors: int
+    params: int
+    nbytes: int
+    badges: list[tuple[str, Tone, int]]
+    # These are set for tensors, folded or not.
+    shape: tuple[int, ...] | None = None
+    dtype: str = ""
+    kind: str = ""
+    tied_to: str | None = None
+    quantization: str | None = None
+    helper_of: str | None = None
+
+
+@dataclass
+class TreePage(Page[TreeRow]):
+    params: int
+    focus: tuple[int, int | None]  # a count that rises each time that a line is to be shown, and that line
+    key: str | None  # of the tensor in the inspector
+
+
+@dataclass
+class SavedNode:
+    line: TreeRow
+    children: list["SavedNode"] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)  # a tensor's rows of the frame; several where it is folded
+
+
+@dataclass
+class SavedTree:
+    nodes: list[SavedNode]
+    badges: list[tuple[str, Tone, np.ndarray]]  # each with its rows of the frame
 
 
 class TreePanel(Panel):
@@ -68,20 +111,20 @@ class TreePanel(Panel):
         return sorted(badges, key=lambda pair: (pair[0].tone != "error", pair[0].tone != "warning"))
 
     @answers
-    def rows(self, start: int, stop: int) -> dict[str, Any]:
+    def rows(self, start: int, stop: int) -> TreePage:
         tree, badges = self.tree, self.badges()
         outline = Outline(tree, self.sort_by, descending=self.descending)
         moves, address = self._focus
         picked = self.scope.filters.get("module")
         is_tensor = picked and picked.value in self.scope.checkpoint and np.count_nonzero(picked.mask) == 1
-        return {
-            "total": outline.total,
-            "start": start,
-            "rows": [describe_line(line, badges) for line in outline.lines(start, stop)],
-            "params": tree.params.sum(),
-            "focus": [moves, outline.line_of(address) if address else None],
-            "key": picked.value if picked and is_tensor else None,
-        }
+        return TreePage(
+            total=outline.total,
+            start=start,
+            rows=[describe_line(line, badges) for line in outline.lines(start, stop)],
+            params=tree.params.sum(),
+            focus=(moves, outline.line_of(address) if address else None),
+            key=picked.value if picked and is_tensor else None,
+        )
 
     @answers
     def icicle(self) -> list[Cell]:
@@ -142,36 +185,37 @@ class TreePanel(Panel):
         return [("icicle", {}), ("whole", {})]
 
     @answers
-    def whole(self) -> dict[str, Any]:
-        """Every node, for a saved page. A tensor, folded or not, lists its rows of the frame."""
+    def whole(self) -> SavedTree:
+        """Every node, for a saved page."""
         badges = self.badges()
 
-        def describe(branches: Branches, address: Address) -> Iterator[dict[str, Any]]:
+        def describe(branches: Branches, address: Address) -> Iterator[SavedNode]:
             for child in branches.order("name").tolist():
                 node, own = branches[child], (*address, child)
-                below = (
-                    {"children": list(describe(node.branches, own))} if node.branches else {"rows": node.rows.tolist()}
-                )
-                yield describe_line(Line(own, node, child in branches.open, -1), badges) | below
+                line = describe_line(Line(own, node, child in branches.open, -1), badges)
+                if node.branches:
+                    yield SavedNode(line, children=list(describe(node.branches, own)))
+                else:
+                    yield SavedNode(line, rows=node.rows.tolist())
 
         marks = [(badge.label, badge.tone, np.flatnonzero(mask)) for badge, mask in badges]
-        return {"nodes": list(describe(self.tree.root, ())), "badges": marks}
+        return SavedTree(list(describe(self.tree.root, ())), marks)
 
     def summary_html(self) -> str:
-        lines = [describe_line(line, []) for line in Outline(self.tree).lines(0, _STATIC_LINES + 1)]
+        outline = Outline(self.tree)
         rows = [
             (
-                line["path"],
-                line.get("shape", ""),
-                f"{line['tensors']:,}",
-                f"{line['params']:,}",
-                format_bytes(line["nbytes"]),
+                row.path,
+                "" if row.shape is None else row.shape,
+                f"{row.tensors:,}",
+                f"{row.params:,}",
+                format_bytes(row.nbytes),
             )
-            for line in lines[:_STATIC_LINES]
+            for row in (describe_line(line, []) for line in outline.lines(0, _STATIC_LINES))
         ]
-        return table_html(
-            ["Module", "Shape", "Tensors", "Parameters", "Size"], rows + [("…", *[""] * 4)] * (len(lines) - len(rows))
-        )
+        if outline.total > len(rows):
+            rows.append(("…", "", "", "", ""))
+        return table_html(["Module", "Shape", "Tensors", "Parameters", "Size"], rows)
 
     def _select(self, node: Node, focus: Address) -> None:
         if self.scope.active("module"):
@@ -214,25 +258,24 @@ class ParameterTree(View):
         return module_frame(self._scope.frame("module"))
 
 
-def describe_line(line: Line, badges: list[tuple[Badge, np.ndarray]]) -> dict[str, Any]:
+def describe_line(line: Line, badges: list[tuple[Badge, np.ndarray]]) -> TreeRow:
     node, tree = line.node, line.node.tree
     counts = [(badge, np.count_nonzero(mask[node.rows])) for badge, mask in badges]
-    row = {
-        "address": line.address,
-        "parent": line.parent,
-        "label": node.label,
-        "path": node.path,
-        "key": node.key,
-        "repeats": node.repeats,
-        "open": None if node.key is not None else line.is_open,
-        "tensors": len(node.rows),
-        "params": tree.params[node.rows].sum(),
-        "nbytes": tree.nbytes[node.rows].sum(),
-        "badges": [(badge.label, badge.tone, count) for badge, count in counts if count],
-    }
-    if node.is_tensor:
-        row |= {name: column[node.rows[0]] for name, column in tree.details.items()}
-    return row
+    details = {name: column[node.rows[0]] for name, column in tree.details.items()} if node.is_tensor else {}
+    return TreeRow(
+        address=line.address,
+        path=node.path,
+        parent=line.parent,
+        label=node.label,
+        key=node.key,
+        repeats=node.repeats,
+        open=None if node.key is not None else line.is_open,
+        tensors=len(node.rows),
+        params=tree.params[node.rows].sum(),
+        nbytes=tree.nbytes[node.rows].sum(),
+        badges=[(badge.label, badge.tone, int(count)) for badge, count in counts if count],
+        **details,
+    )
 
 
 def _close(branches: Branches) -> None:

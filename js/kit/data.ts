@@ -1,6 +1,18 @@
 import { useCallback, useEffect, useRef, useState } from "preact/hooks";
 import { useShell } from "./shell";
-import { type JobStatus, type PanelState, type Params, type Reply, requestKey } from "./source";
+import {
+  type JobStatus,
+  type PanelName,
+  type PanelState,
+  type Params,
+  type ParamsOf,
+  type Reply,
+  type ReplyOf,
+  type RequestName,
+  requestKey,
+  type UntypedName,
+  type UntypedPanel,
+} from "./source";
 
 export interface Query<T> {
   /** The latest answer. It stays while a newer one is on its way. */
@@ -22,6 +34,16 @@ export interface Rows<Row, Extra = unknown> extends Query<Page<Row> & Extra> {
   want?(first: number, last: number): void;
 }
 
+/** The parameters of a request, which may be left out if it needs none. */
+type Given<P, Or = never> = Record<string, never> extends P ? [params?: P | Or] : [params: P | Or];
+type PagedName = { [Name in RequestName]: ReplyOf<Name> extends Page<unknown> ? Name : never }[RequestName];
+type RowOf<Name extends RequestName> = ReplyOf<Name> extends Page<infer Row> ? Row : never;
+
+interface Call {
+  <Name extends RequestName>(name: Name, ...params: Given<ParamsOf<Name>>): Promise<ReplyOf<Name> | undefined>;
+  <T = unknown>(name: UntypedName, params?: Params): Promise<T | undefined>;
+}
+
 const IDLE: JobStatus = { state: "idle", done: 0, total: 0, error: "" };
 const PAGE_STEP = 20;
 const PAGE_ROWS = 80;
@@ -31,7 +53,16 @@ function usePanel(name: string): PanelState | undefined {
 }
 
 /** Asks "<panel>.<method>", and again when the parameters or the panel change. `null` asks nothing. */
-export function useQuery<T>(name: string, params: Params | null = {}): Query<T> {
+export function useQuery<Name extends RequestName>(
+  name: Name,
+  ...params: Given<ParamsOf<Name>, null>
+): Query<ReplyOf<Name>>;
+export function useQuery<T>(name: UntypedName, params?: Params | null): Query<T>;
+export function useQuery(name: string, params: Params | null = {}): Query<unknown> {
+  return useAnswer(name, params);
+}
+
+function useAnswer<T>(name: string, params: Params | null): Query<T> {
   const { source } = useShell();
   const revision = usePanel(name.split(".")[0])?.revision ?? 0;
   const key = params && requestKey(name, params);
@@ -58,9 +89,14 @@ export function useQuery<T>(name: string, params: Params | null = {}): Query<T> 
 }
 
 /** A long table, of which only the rows near those in view are fetched. The method takes `start` and `stop`. */
-export function useRows<Row, Extra = unknown>(name: string, params: Params = {}): Rows<Row, Extra> {
+export function useRows<Name extends PagedName>(
+  name: Name,
+  ...params: Given<Omit<ParamsOf<Name>, "start" | "stop">>
+): Rows<RowOf<Name>, ReplyOf<Name>>;
+export function useRows<Row, Extra = unknown>(name: UntypedName, params?: Params): Rows<Row, Extra>;
+export function useRows(name: string, params: object = {}): Rows<unknown> {
   const [span, setSpan] = useState({ start: 0, stop: PAGE_ROWS });
-  const query = useQuery<Page<Row> & Extra>(name, { ...params, ...span });
+  const query = useAnswer<Page<unknown>>(name, { ...params, ...span });
   const want = useCallback((first: number, last: number) => {
     const start = Math.max(0, Math.floor(first / PAGE_STEP) - 1) * PAGE_STEP;
     const stop = Math.max(start + PAGE_ROWS, Math.ceil(last / PAGE_STEP) * PAGE_STEP);
@@ -76,21 +112,30 @@ export function localRows<Row>(rows: Row[]): Rows<Row> {
 }
 
 /** A function that makes a request for its effect. A failure is shown in the widget, and gives `undefined`. */
-export function useCall(): <T = unknown>(name: string, params?: Params) => Promise<T | undefined> {
+export function useCall(): Call {
+  return useRequest() as Call;
+}
+
+function useRequest() {
   const { source, report } = useShell();
   return useCallback(
-    async <T>(name: string, params: Params = {}) => {
+    async (name: string, params: Params = {}) => {
       const reply = await source.request(name, params);
       if (reply.error && source.connection !== "dead") report(reply.error);
-      return reply.value as T | undefined;
+      return reply.value;
     },
     [source, report],
   );
 }
 
 /** A panel's trait. A new value shows at once; the kernel gets the latest, one request at a time. */
+export function useSetting<Panel extends PanelName, Name extends keyof KernelSettings[Panel]>(
+  panel: Panel,
+  name: Name,
+): [KernelSettings[Panel][Name], (value: KernelSettings[Panel][Name]) => void];
+export function useSetting<T>(panel: UntypedPanel, name: string): [T, (value: T) => void];
 export function useSetting<T>(panel: string, name: string): [T, (value: T) => void] {
-  const call = useCall();
+  const call = useRequest();
   const settled = usePanel(panel)?.settings[name] as T;
   const [unsent, setUnsent] = useState<{ value: T } | null>(null);
   const latest = useRef(unsent);
@@ -112,8 +157,8 @@ export function useSetting<T>(panel: string, name: string): [T, (value: T) => vo
 export type Job = JobStatus & { cancel(): void };
 
 /** A background job of a panel. The data source polls while any is running. */
-export function useJob(panel: string, name: string): Job {
-  const call = useCall();
+export function useJob(panel: PanelName | UntypedPanel, name: string): Job {
+  const call = useRequest();
   return { ...(usePanel(panel)?.jobs[name] ?? IDLE), cancel: () => call(`${panel}.cancel_job`, { name }) };
 }
 

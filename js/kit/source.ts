@@ -1,47 +1,18 @@
+import type { PanelState, ViewState } from "../messages/header.generated";
+
+export type { HeaderState, JobStatus, PanelState, Totals, ViewState } from "../messages/header.generated";
+
+// Each file of js/messages adds its panel to KernelRequests and KernelSettings.
+export type RequestName = keyof KernelRequests;
+export type ParamsOf<Name extends RequestName> = KernelRequests[Name]["params"];
+export type ReplyOf<Name extends RequestName> = KernelRequests[Name]["reply"];
+export type PanelName = keyof KernelSettings;
+/** The panels that have no generated types. */
+export type UntypedPanel = Exclude<"editor" | "diff" | "health" | "footprint" | "lora", PanelName>;
+export type UntypedName = `${UntypedPanel}.${string}`;
+
 export type Params = Record<string, unknown>;
-export type Tone = "error" | "warning" | "info" | "ok" | "neutral";
-
-export interface Totals {
-  tensors: number;
-  params: number;
-  nbytes: number;
-  tied: number;
-  unit: string;
-}
-
-export interface HeaderState {
-  name: string;
-  group: string;
-  groups: [name: string, tensors: number][];
-  backends: string[];
-  problems: number;
-  whole: Totals;
-  selected: Totals;
-  filters: { facet: string; label: string; value: unknown }[];
-}
-
-export interface JobStatus {
-  state: "idle" | "running" | "done" | "cancelled" | "failed";
-  done: number;
-  total: number;
-  error: string;
-}
-
-export interface PanelState {
-  name: string;
-  title: string;
-  revision: number;
-  badge: [text: string, tone: Tone] | null;
-  settings: Params;
-  jobs: Record<string, JobStatus>;
-}
-
-export interface ViewState {
-  version: number;
-  searchable: boolean;
-  header: HeaderState;
-  panels: PanelState[];
-}
+export type Tone = NonNullable<PanelState["badge"]>[1];
 
 export interface Reply<T = unknown> {
   value?: T;
@@ -56,12 +27,17 @@ export interface DataSource {
   /** "waiting" is a kernel that is slow to answer, which is not a dead one. */
   readonly connection: "live" | "waiting" | "dead" | "saved";
   readonly bundles: Record<string, { digest: string; code?: string }>;
-  /** Never rejects: a failure is a reply with `error`. */
+  /** Never rejects: a failure is a reply with `error`. Views call it through `ask`. */
   request(name: string, params: Params): Promise<Reply>;
   /** A reply that came with the widget. */
   recorded(name: string, params: Params): Reply | undefined;
   /** Calls `listener` when the state or the connection changes, until the result is called. */
   subscribe(listener: () => void): () => void;
+}
+
+/** `source.request`, with the request's types. */
+export function ask<Name extends RequestName>(source: DataSource, name: Name, params: ParamsOf<Name>) {
+  return source.request(name, params) as Promise<Reply<ReplyOf<Name>>>;
 }
 
 /** Equal for equal requests, whatever the order of their parameters. */

@@ -19,37 +19,7 @@ import {
 import { useState } from "preact/hooks";
 import { CountChip, Key, useIsLive } from "../health/shared";
 import styles from "../health/shared.css";
-
-interface Summary {
-  sentence: string;
-  blame: string;
-  views: number;
-  layouts: [layout: string, count: number][];
-  checks: number;
-  mismatches: number;
-}
-
-interface Layout {
-  key: string;
-  shape: number[];
-  stride: number[];
-  expected_stride: number[];
-  offset: number;
-  layout: string;
-  verdict: string;
-  storage_nbytes: number;
-  note: string;
-}
-
-type Checked = Layout & { c_safe: boolean; c_check: string };
-
-interface Dimension {
-  tensors: string;
-  count: number;
-  name: string;
-  ok: boolean;
-  message: string;
-}
+import type { Checked, Dimension, Layout } from "../messages/layout.generated";
 
 const formatStrides = (strides: number[]) => `(${strides.join(", ")})`;
 const toneOf = (layout: string) => (layout === "contiguous" ? "neutral" : "info");
@@ -61,7 +31,7 @@ const Mono = ({ text, style = "" }: { text: string; style?: string }) => (
 
 function LayoutTab() {
   const call = useCall();
-  const summary = useQuery<Summary>("layout.summary");
+  const summary = useQuery("layout.summary");
   const picked = useFilter<string>("layout");
   const [chosen, setChosen] = useState<"strides" | "dimensions">();
   const { data } = summary;
@@ -136,14 +106,12 @@ const STRIDE_COLUMNS: Column<Layout>[] = [
 ];
 
 function Strides() {
-  const rows = useRows<Layout>("layout.rows");
+  const rows = useRows("layout.rows");
   const isLive = useIsLive();
   const [chosen, choose] = useState<Layout>();
   const row = chosen ?? rows.at(0);
   const key = row?.key;
-  const checked = useQuery<Checked>("layout.tensor", key === undefined ? null : { key });
-  // A saved page holds the check of C indexing only for the first few views.
-  const tensor = checked.data ?? row;
+  const checked = useQuery("layout.tensor", key === undefined ? null : { key });
   return (
     <>
       <Table<Layout>
@@ -156,23 +124,24 @@ function Strides() {
         onCursor={choose}
       />
       {isLive && checked.error && <Notice tone="error">{checked.error}</Notice>}
-      {tensor && (
+      {row && (
         <div class="checks-detail">
-          <Verdict tensor={tensor} isNamed />
+          {/* A saved page holds the check of C indexing only for the first few views. */}
+          <Verdict tensor={checked.data?.rows[0] ?? row} check={checked.data} isNamed />
         </div>
       )}
     </>
   );
 }
 
-function Verdict({ tensor, isNamed }: { tensor: Layout & Partial<Checked>; isNamed?: boolean }) {
-  const indexing = <span class={tensor.c_safe ? "" : "text-error"}>{tensor.c_check}</span>;
+function Verdict({ tensor, check, isNamed }: { tensor: Layout; check?: Checked; isNamed?: boolean }) {
+  const indexing = <span class={check?.c_safe ? "" : "text-error"}>{check?.c_check}</span>;
   const storage = tensor.note ? <span class="text-warning">{tensor.note}</span> : formatBytes(tensor.storage_nbytes);
   const facts: Parameters<typeof Facts>[0]["facts"] = [
     ["Verdict", tensor.verdict],
     ["Storage", storage],
   ];
-  if (tensor.c_check) facts.splice(1, 0, ["C indexing", indexing]);
+  if (check?.c_check) facts.splice(1, 0, ["C indexing", indexing]);
   return <Facts facts={isNamed ? [["Tensor", <Mono text={tensor.key} />], ...facts] : facts} />;
 }
 
@@ -200,7 +169,7 @@ function Dimensions() {
     <Table
       label="Dimensions"
       columns={DIMENSION_COLUMNS}
-      rows={useRows<Dimension>("layout.dimensions")}
+      rows={useRows("layout.dimensions")}
       height={336}
       empty="Nothing to check: the file has no adapter, and no stated size such as hidden_size applies to its tensors."
     />
@@ -208,8 +177,10 @@ function Dimensions() {
 }
 
 function InspectorSection({ tensorKey }: { tensorKey: string }) {
-  const { data } = useQuery<Checked>("layout.tensor", { key: tensorKey });
-  return data?.key === tensorKey && (data.layout !== "contiguous" || data.note) ? <Verdict tensor={data} /> : null;
+  const { data } = useQuery("layout.tensor", { key: tensorKey });
+  const tensor = data?.rows[0];
+  const isOdd = tensor?.key === tensorKey && (tensor.layout !== "contiguous" || tensor.note);
+  return isOdd ? <Verdict tensor={tensor} check={data} /> : null;
 }
 
 export default { Component: LayoutTab, styles, InspectorSection } satisfies PanelDefinition;

@@ -1,17 +1,5 @@
-import type { Tone } from "@kit";
-import type { TreeRow } from "../tree/rows";
+import type { SavedNode, SavedTree, TreeRow } from "../messages/tree.generated";
 import { naturally, type Tensor } from "./tensors";
-
-export interface SavedNode extends TreeRow {
-  children?: SavedNode[];
-  /** A tensor's rows of the frame; several where it is folded. */
-  rows?: number[];
-}
-
-export interface SavedTree {
-  nodes: SavedNode[];
-  badges: [label: string, tone: Tone, rows: Float64Array][];
-}
 
 /** The tree as the kernel folded it. The page does not fold again, so under a filter it lists the keys that match. */
 export class SavedOutline {
@@ -32,10 +20,14 @@ export class SavedOutline {
     const size = by as "params";
     const lines: TreeRow[] = [];
     const add = (nodes: SavedNode[], parent: number) => {
-      const sorted = by === "name" ? nodes : nodes.toSorted((a, b) => a[size] - b[size]);
+      const sorted = by === "name" ? nodes : nodes.toSorted((a, b) => a.line[size] - b.line[size]);
       for (const node of descending ? sorted.toReversed() : sorted) {
-        lines.push({ ...node, parent });
-        if (node.open) add(node.children ?? this.listed(this.tensorsOf(node), node.address), lines.length - 1);
+        lines.push({ ...node.line, parent });
+        if (!node.line.open) continue;
+        add(
+          node.children.length ? node.children : this.listed(this.tensorsOf(node), node.line.address),
+          lines.length - 1,
+        );
       }
     };
     add(matches ? this.listed(matches, []) : this.tree.nodes, -1);
@@ -46,7 +38,9 @@ export class SavedOutline {
   wayTo(address: number[]): SavedNode[] {
     const way: SavedNode[] = [];
     for (const [depth, index] of address.entries()) {
-      const node = (depth ? way[depth - 1].children : this.tree.nodes)?.find((each) => each.address[depth] === index);
+      const node = (depth ? way[depth - 1].children : this.tree.nodes).find(
+        (each) => each.line.address[depth] === index,
+      );
       if (!node) return [];
       way.push(node);
     }
@@ -54,13 +48,13 @@ export class SavedOutline {
   }
 
   tensorsOf(node: SavedNode): Tensor[] {
-    return node.rows?.map((row) => this.tensors[row]) ?? node.children?.flatMap((child) => this.tensorsOf(child)) ?? [];
+    return [...node.rows.map((row) => this.tensors[row]), ...node.children.flatMap((child) => this.tensorsOf(child))];
   }
 
   expand(everything: boolean, nodes = this.tree.nodes): void {
-    for (const node of nodes.filter(({ open }) => open !== null)) {
-      node.open = everything && Boolean(node.children);
-      this.expand(everything, node.children ?? []);
+    for (const node of nodes.filter(({ line }) => line.open !== null)) {
+      node.line.open = everything && node.children.length > 0;
+      this.expand(everything, node.children);
     }
   }
 
@@ -74,6 +68,7 @@ export class SavedOutline {
         path: tensor.key,
         badges: this.badges.get(tensor.key) ?? [],
       }))
-      .sort((a, b) => naturally(a.key, b.key));
+      .sort((a, b) => naturally(a.key, b.key))
+      .map((line) => ({ line, children: [], rows: [] }));
   }
 }

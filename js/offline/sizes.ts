@@ -4,7 +4,7 @@ import { naturally, ranked, sum, type Tensor } from "./tensors";
 const BITS: Record<string, number> = { fp32: 32, fp16: 16, int8: 8, int4: 4 };
 
 export function breakdown(tensors: Tensor[], by: string) {
-  return ranked(tensors, (tensor) => tensor[by] as string, "params").map((part) => ({ ...part, [by]: part.name }));
+  return ranked(tensors, (tensor) => tensor[by] as string, "params");
 }
 
 export function shapes(tensors: Tensor[], rankBy: unknown) {

@@ -1,6 +1,16 @@
-import { type DataSource, formatShape, type Page, type Params, type Reply, type ViewState } from "@kit";
+import {
+  type DataSource,
+  formatShape,
+  type Page,
+  type Params,
+  type ParamsOf,
+  type Reply,
+  type ReplyOf,
+  type RequestName,
+  type UntypedName,
+  type ViewState,
+} from "@kit";
 import { decode, type Recording, replayer } from "../shell/wire";
-import type { Place } from "../tree/rows";
 import { SavedOutline } from "./outline";
 import { breakdown, estimate, moduleOf, modules, shapes } from "./sizes";
 import { countOnce, matcher, sum, type Tensor } from "./tensors";
@@ -13,6 +23,9 @@ export interface Saved {
 }
 
 type Span = { start: number; stop: number };
+type Queries = { [Name in RequestName]?: (params: ParamsOf<Name>) => ReplyOf<Name> | undefined };
+type Actions = { [Name in RequestName]?: (params: ParamsOf<Name>) => void };
+type Untyped = Record<UntypedName, (params: never) => unknown>;
 type Filter = { label: string; value: unknown; keeps(tensor: Tensor): boolean };
 
 const NEEDS_KERNEL = "A saved page cannot work this out. Open the checkpoint in a notebook.";
@@ -57,9 +70,10 @@ export class SavedSource implements DataSource {
   async request(name: string, params: Params): Promise<Reply> {
     const revision = this.state.version;
     try {
-      if (name in this.queries) return { value: this.queries[name](params as never), revision };
+      const [query, action] = [this.queries[name as RequestName], this.actions[name as RequestName]];
+      if (query) return { value: query(params as never), revision };
       if (OWN_SETTINGS.test(name)) this.settings(name.split(".")[0])[params.name as string] = params.value;
-      else if (name in this.actions) this.actions[name](params as never);
+      else if (action) action(params as never);
       else return { ...this.replayed(name, params), revision };
       this.publish();
       return {};
@@ -73,9 +87,9 @@ export class SavedSource implements DataSource {
     return () => this.listeners.delete(listener);
   }
 
-  private readonly queries: Record<string, (params: never) => unknown> = {
+  private readonly queries: Queries & Untyped = {
     "overview.summary": () => ({
-      ...this.saved<object>("overview.summary"),
+      ...this.saved<ReplyOf<"overview.summary">>("overview.summary"),
       kind: breakdown(this.selection("kind"), "kind"),
       dtype: breakdown(this.selection("dtype"), "dtype"),
     }),
@@ -96,45 +110,45 @@ export class SavedSource implements DataSource {
       const shown = this.selection("module");
       const lines = this.outline.lines(this.isNarrowed() ? shown : null, sort_by as string, descending as boolean);
       const [picked, line] = [this.picked(), lines.findIndex(({ path }) => path === this.focus.path)];
-      const focus = [this.focus.moves, line < 0 ? null : line];
+      const focus: [number, number | null] = [this.focus.moves, line < 0 ? null : line];
       return { ...page(lines, span), params: sum(shown).params, focus, key: this.byKey.has(picked) ? picked : null };
     },
     "tree.icicle": () => (this.isNarrowed() ? [] : this.saved("tree.icicle")),
-    "inspector.facts": ({ key }: { key: string }) => this.byKey.get(key),
+    "inspector.facts": ({ key }) => this.byKey.get(key),
   };
 
-  private readonly actions: Record<string, (params: never) => void> = {
-    "header.search": ({ text, mode }: { text: string; mode: string }) => {
+  private readonly actions: Actions & Untyped = {
+    "header.search": ({ text, mode = "auto" }) => {
       const matches = matcher(text.trim(), mode, [...this.byKey.keys()]);
       if (text.trim())
         this.filters.set("search", { label: text, value: { text, mode }, keeps: ({ key }) => matches(key) });
       else this.filters.delete("search");
     },
-    "header.pick": ({ column, value }: { column: string; value: unknown }) => {
+    "header.pick": ({ column, value }) => {
       const label = `${column}: ${Array.isArray(value) ? formatShape(value) : value}`;
       this.toggle(column, { label, value, keeps: (tensor) => String(tensor[column]) === String(value) });
     },
-    "header.clear": ({ facets }: { facets: string[] }) => {
+    "header.clear": ({ facets }) => {
       for (const facet of facets.length ? facets : this.filters.keys()) this.filters.delete(facet);
     },
     "footprint.pick": ({ module }: { module: string }) => {
       const depth = this.depth();
       this.pickModule(module, ({ key }) => moduleOf(key, depth, this.separator) === module);
     },
-    "tree.sort": ({ by, descending }: Params) => Object.assign(this.settings("tree"), { sort_by: by, descending }),
-    "tree.expand": ({ everything }: { everything: boolean }) => this.outline.expand(everything),
-    "tree.toggle": ({ address }: Place) => {
-      for (const node of this.outline.wayTo(address).slice(-1)) node.open = !node.open;
+    "tree.sort": ({ by, descending }) => Object.assign(this.settings("tree"), { sort_by: by, descending }),
+    "tree.expand": ({ everything }) => this.outline.expand(everything),
+    "tree.toggle": ({ address }) => {
+      for (const { line } of this.outline.wayTo(address).slice(-1)) line.open = !line.open;
     },
-    "tree.pick": ({ address, path, reveal }: Place & { reveal?: boolean }) => {
+    "tree.pick": ({ address, path, reveal }) => {
       const way = this.outline.wayTo(address);
       const keys = new Set(way.length ? this.outline.tensorsOf(way[way.length - 1]).map(({ key }) => key) : [path]);
-      for (const node of way.filter(({ open }) => open !== null))
-        node.open = node.path !== this.picked() || node.path !== path;
+      for (const { line } of way.filter(({ line }) => line.open !== null))
+        line.open = line.path !== this.picked() || line.path !== path;
       if (reveal) this.focus = { moves: this.focus.moves + 1, path };
       this.pickModule(path, ({ key }) => keys.has(key));
     },
-    "tree.reveal": ({ key }: { key: string }) => {
+    "tree.reveal": ({ key }) => {
       this.filters.delete("module");
       this.focus = { moves: this.focus.moves + 1, path: key };
       this.pickModule(key, (tensor) => tensor.key === key);

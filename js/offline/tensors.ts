@@ -1,11 +1,8 @@
-export interface Tensor extends Record<string, unknown> {
+import type { TensorFacts } from "../messages/inspector.generated";
+
+export interface Tensor extends TensorFacts, Record<string, unknown> {
   key: string;
-  shape: number[];
-  numel: number;
   params: number;
-  nbytes: number;
-  tied_to: string | null;
-  helper_of: string | null;
 }
 
 export interface Sum {

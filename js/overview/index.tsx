@@ -19,37 +19,12 @@ import {
   useRows,
   useShell,
 } from "@kit";
+import type { FileRow, Part } from "../messages/overview.generated";
 import styles from "./overview.css";
-
-interface Part {
-  kind?: string;
-  dtype?: string;
-  tensors: number;
-  params: number;
-  nbytes: number;
-  share: number;
-}
-
-interface Summary {
-  kind: Part[];
-  dtype: Part[];
-  quantized: number;
-  formats: string[];
-  files: number;
-  problems: string[];
-}
-
-interface FileRow {
-  file: string;
-  format: string;
-  nbytes: number;
-  tensors: number;
-  error: string | null;
-}
 
 function Overview() {
   const { selected, problems, groups } = useShell().state.header;
-  const query = useQuery<Summary>("overview.summary");
+  const query = useQuery("overview.summary");
   if (!query.data) return <Pending query={query} />;
   const summary = query.data;
   const notes = [
@@ -100,17 +75,17 @@ function Overview() {
 function Breakdown({ by, title, parts }: { by: "kind" | "dtype"; title: string; parts: Part[] }) {
   const call = useCall();
   const picked = useFilter<string>(by);
-  const color = (part: Part) => part.kind && kindColor(part.kind);
+  const color = (part: Part) => (by === "kind" ? kindColor(part.name) : undefined);
   return (
     <Section title={`By ${title.toLowerCase()}`}>
       <Table
         label={`By ${title.toLowerCase()}`}
         rows={localRows(parts)}
         height={192}
-        isSelected={(part) => part[by] === picked}
-        onSelect={(part) => call("header.pick", { column: by, value: part[by] })}
+        isSelected={(part) => part.name === picked}
+        onSelect={(part) => call("header.pick", { column: by, value: part.name })}
         columns={[
-          { title, width: 104, cell: (part) => <span class={by === "dtype" ? "mono" : ""}>{part[by]}</span> },
+          { title, width: 104, cell: (part) => <span class={by === "dtype" ? "mono" : ""}>{part.name}</span> },
           { title: "Share", cell: (part) => <ShareBar share={part.share} color={color(part)} /> },
           { title: "Tensors", width: 52, align: "right", cell: (part) => formatInteger(part.tensors) },
           { title: "Params", width: 54, align: "right", cell: (part) => formatCount(part.params) },
@@ -124,7 +99,7 @@ function Breakdown({ by, title, parts }: { by: "kind" | "dtype"; title: string; 
 function Files() {
   const call = useCall();
   const picked = useFilter<string>("file");
-  const rows = useRows<FileRow>("overview.files");
+  const rows = useRows("overview.files");
   const format = ({ error, format }: FileRow) =>
     error ? (
       <Badge tone="error" title={error}>
@@ -162,7 +137,7 @@ function Files() {
 }
 
 function Metadata() {
-  const rows = useRows<{ name: string; value: string }>("overview.metadata");
+  const rows = useRows("overview.metadata");
   return (
     <Section title="Metadata">
       <Table

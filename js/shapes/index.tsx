@@ -15,15 +15,6 @@ import {
   useSetting,
 } from "@kit";
 
-interface ShapeRow {
-  shape: number[];
-  count: number;
-  params: number;
-  nbytes: number;
-  share: number;
-  examples: string[];
-}
-
 const RANKINGS = [
   ["count", "Count"],
   ["nbytes", "Bytes"],
@@ -31,9 +22,9 @@ const RANKINGS = [
 
 function Shapes() {
   const call = useCall();
-  const [rankBy, setRankBy] = useSetting<string>("shapes", "rank_by");
+  const [rankBy, setRankBy] = useSetting("shapes", "rank_by");
   const picked = useFilter<number[]>("shape")?.join();
-  const rows = useRows<ShapeRow, { largest: number }>("shapes.rows");
+  const rows = useRows("shapes.rows");
   const largest = rows.data?.largest || 1;
   return (
     <div class="stack">

@@ -1,4 +1,5 @@
 import {
+  ask,
   Badge,
   type DataSource,
   Notice,
@@ -36,10 +37,10 @@ export function App({ source, root, styles, sentPanels }: AppProps) {
   const visited = useRef(new Set<string>()).current.add(current);
   const openTab = (name: string) => {
     setChosen(name);
-    source.request("header.set_setting", { name: "tab", value: name });
+    ask(source, "header.set_setting", { name: "tab", value: name });
   };
   const showTensor = (key: string) => {
-    source.request("tree.reveal", { key }).then((reply) => reply.error && report(reply.error));
+    ask(source, "tree.reveal", { key }).then((reply) => reply.error && report(reply.error));
     openTab("tree");
   };
   const hasTree = tabs.some((tab) => tab.name === "tree");

@@ -1,4 +1,5 @@
 import {
+  ask,
   Button,
   counted,
   formatBytes,
@@ -99,9 +100,9 @@ function SearchBox() {
     unsent.current = next;
     setTyped(next);
     if (isSending) return;
-    for (let sent = null; sent !== unsent.current; ) {
+    for (let sent = null; unsent.current && sent !== unsent.current; ) {
       sent = unsent.current;
-      setError((await source.request("header.search", { ...sent })).error);
+      setError((await ask(source, "header.search", sent)).error);
     }
     unsent.current = null;
   };

@@ -1,7 +1,7 @@
 import { formatBytes, formatCount, formatPercent, kindColor, Tooltip, useCall, useQuery, useWidth } from "@kit";
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
-import type { Cell } from "./rows";
+import type { Cell } from "../messages/tree.generated";
 
 const LEVEL_HEIGHT = 19;
 const LEVELS = 4;
@@ -10,7 +10,7 @@ const LABEL_FROM_PIXELS = 28;
 /** Where the bytes sit. It repeats the tree below it, which is the way in for a keyboard. */
 export function Icicle({ picked, children }: { picked?: string; children: ComponentChildren }) {
   const call = useCall();
-  const cells = useQuery<Cell[]>("tree.icicle").data ?? [];
+  const cells = useQuery("tree.icicle").data ?? [];
   const [frame, width] = useWidth();
   const [hovered, setHovered] = useState<Cell>();
   const top = (cell: Cell) => (cell.address.length - 1) * LEVEL_HEIGHT;

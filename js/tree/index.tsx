@@ -20,9 +20,9 @@ import {
   useWidth,
 } from "@kit";
 import { useEffect, useState } from "preact/hooks";
+import type { TreeRow } from "../messages/tree.generated";
 import { Icicle } from "./icicle";
 import { Inspector } from "./inspector";
-import type { Place, TreeExtra, TreeRow } from "./rows";
 import styles from "./tree.css";
 
 const SIDE_BY_SIDE_FROM = 880;
@@ -33,18 +33,18 @@ function Tree() {
   const call = useCall();
   const isSaved = useShell().source.connection === "saved";
   const [frame, width] = useWidth();
-  const rows = useRows<TreeRow, TreeExtra>("tree.rows");
+  const rows = useRows("tree.rows");
   const picked = useFilter<string>("module");
-  const [by] = useSetting<string>("tree", "sort_by");
-  const [descending] = useSetting<boolean>("tree", "descending");
-  const [fold, setFold] = useSetting<boolean>("tree", "fold");
+  const [by] = useSetting("tree", "sort_by");
+  const [descending] = useSetting("tree", "descending");
+  const [fold, setFold] = useSetting("tree", "fold");
   const [moveTo, setMoveTo] = useState<{ index: number }>();
   const { focus: [moves, focused] = [0, null], key = null, params: whole = 0 } = rows.data ?? {};
   useEffect(() => {
     if (focused !== null) setMoveTo({ index: focused });
   }, [moves]);
 
-  const toggle = ({ address, path }: Place) => call("tree.toggle", { address, path });
+  const toggle = ({ address, path }: TreeRow) => call("tree.toggle", { address, path });
   const onKey = (event: KeyboardEvent, row: TreeRow, index: number) => {
     if (event.key === "ArrowRight") {
       if (row.open === false) toggle(row);

@@ -21,33 +21,13 @@ import {
 } from "@kit";
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
+import type { TensorFacts } from "../messages/inspector.generated";
 import { SliceMap, type Subject } from "./slice";
-
-interface TensorFacts {
-  shape: number[];
-  true_shape: number[] | null;
-  dtype: string;
-  stride: number[];
-  offset: number;
-  layout: string;
-  numel: number;
-  nbytes: number;
-  kind: string;
-  file: string;
-  native_name: string;
-  tied_to: string | null;
-  quantization: string | null;
-  helper_of: string | null;
-  has_values: boolean;
-}
-
-type Distribution = Record<"nan" | "inf" | "zero" | "finite" | "min" | "max" | "mean" | "std", number> &
-  Record<"edges" | "counts", Float64Array>;
 
 export function Inspector({ tensorKey: key }: { tensorKey: string }) {
   const { panels, showTensor, source } = useShell();
   const call = useCall();
-  const query = useQuery<TensorFacts>("inspector.facts", { key });
+  const query = useQuery("inspector.facts", { key });
   const [dequantize, setDequantize] = useState(false);
   const facts = query.data;
   const link = (other: string) => (
@@ -135,7 +115,7 @@ export function Inspector({ tensorKey: key }: { tensorKey: string }) {
 }
 
 function Values({ subject }: { subject: Subject }) {
-  const query = useQuery<Distribution | null>("inspector.histogram", { ...subject });
+  const query = useQuery("inspector.histogram", { ...subject });
   const job = useJob("inspector", subject.dequantize ? "dequantized" : "stored");
   const call = useCall();
   const [log, setLog] = useState(false);

@@ -6,19 +6,10 @@ export interface Subject {
   dequantize: boolean;
 }
 
-interface Slice {
-  values: Float64Array;
-  shape: [number, number];
-  axes: [number, number];
-  index: number[];
-  steps: [number, number];
-  domain: [number, number];
-}
-
 /** A plane of a tensor: evenly spaced elements of all of it, and on a click every element around one. */
 export function SliceMap({ subject, shape }: { subject: Subject; shape: number[] }) {
   const [wanted, setWanted] = useState<{ axes?: number[]; index?: number[]; zoom?: boolean }>({});
-  const query = useQuery<Slice>("inspector.slice", { ...subject, ...wanted });
+  const query = useQuery("inspector.slice", { ...subject, ...wanted });
   if (!query.data) {
     return (
       <Section title="Slice">

@@ -1,15 +1,34 @@
 """The requests of the bar above the panels: search, filters, and the choice of group."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import pandas as pd
 import traitlets
 
 from ckpt_widgets.analysis.search import match_keys
-from ckpt_widgets.analysis.summary import totals
+from ckpt_widgets.analysis.summary import Totals, totals
 from ckpt_widgets.widgets.base.panel import Panel, answers
 
 _MAX_GROUPS = 200
+
+
+@dataclass
+class Chip:
+    facet: str
+    label: str
+    value: object
+
+
+@dataclass
+class HeaderState:
+    name: str
+    group: str
+    groups: list[tuple[str, int]]  # each with its number of tensors
+    backends: list[str]
+    problems: int
+    whole: Totals
+    selected: Totals
+    filters: list[Chip]
 
 
 class HeaderPanel(Panel):
@@ -26,7 +45,7 @@ class HeaderPanel(Panel):
             self.scope.clear("search")
 
     @answers
-    def pick(self, column: str, value: Any) -> None:
+    def pick(self, column: str, value: object) -> None:
         """Keep the rows with this value in a column of the frame. Picking it again lets go."""
         value = tuple(value) if isinstance(value, list) else value
         if column in self.scope.filters and self.scope.filters[column].value == value:
@@ -48,19 +67,19 @@ class HeaderPanel(Panel):
     def poll(self) -> None:
         """Nothing but the state that comes with every reply."""
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> HeaderState:
         scope, checkpoint = self.scope, self.scope.checkpoint
         groups = list(checkpoint.contents.groups.items())[:_MAX_GROUPS]
-        return {
-            "name": checkpoint.name,
-            "group": checkpoint.group,
-            "groups": list(({name: len(each) for name, each in groups} | {checkpoint.group: len(checkpoint)}).items()),
-            "backends": scope.derive(_backends, *scope.filters),
-            "problems": len(checkpoint.problems),
-            "whole": scope.derive(totals, *scope.filters),
-            "selected": scope.derive(totals),
-            "filters": [{"facet": facet, "label": f.label, "value": f.value} for facet, f in scope.filters.items()],
-        }
+        return HeaderState(
+            name=checkpoint.name,
+            group=checkpoint.group,
+            groups=list(({name: len(each) for name, each in groups} | {checkpoint.group: len(checkpoint)}).items()),
+            backends=scope.derive(_backends, *scope.filters),
+            problems=len(checkpoint.problems),
+            whole=scope.derive(totals, *scope.filters),
+            selected=scope.derive(totals),
+            filters=[Chip(facet, each.label, each.value) for facet, each in scope.filters.items()],
+        )
 
 
 def _backends(frame: pd.DataFrame) -> list[str]:

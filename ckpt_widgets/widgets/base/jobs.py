@@ -2,10 +2,21 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from ckpt_widgets.core.tasks import CancelledError, Progress
 from ckpt_widgets.widgets.base.wire import describe_error
+
+JobState = Literal["idle", "running", "done", "cancelled", "failed"]  # "idle" is the browser's word for no job
+
+
+@dataclass
+class JobStatus:
+    state: JobState
+    done: int
+    total: int
+    error: str
 
 
 class Job(threading.Thread):
@@ -13,7 +24,7 @@ class Job(threading.Thread):
 
     def __init__(self, work: Callable[[Progress], Any], finish: Callable[["Job"], None]) -> None:
         super().__init__(name="ckpt-widgets-job", daemon=True)
-        self.state = "running"  # then "done", "cancelled" or "failed"
+        self.state: JobState = "running"
         self.done = self.total = 0
         self.error = ""
         self.result: Any = None
@@ -32,8 +43,8 @@ class Job(threading.Thread):
     def cancel(self) -> None:
         self.is_cancelled = True
 
-    def status(self) -> dict[str, Any]:
-        return {"state": self.state, "done": self.done, "total": self.total, "error": self.error}
+    def status(self) -> JobStatus:
+        return JobStatus(self.state, self.done, self.total, self.error)
 
     def _progress(self, done: int, total: int) -> None:
         if self.is_cancelled:

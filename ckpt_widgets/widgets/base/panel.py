@@ -1,15 +1,16 @@
 """The kernel's half of one view. Its other half is the folder of the same name in js/."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import traitlets
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import Progress
-from ckpt_widgets.widgets.base.jobs import Job
+from ckpt_widgets.widgets.base.jobs import Job, JobStatus
 from ckpt_widgets.widgets.base.scope import Scope
-from ckpt_widgets.widgets.base.wire import describe_error
+from ckpt_widgets.widgets.base.wire import Tone, describe_error
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -17,9 +18,19 @@ Request = tuple[str, dict[str, Any]]  # a method's name and its arguments
 
 
 def answers(method: _Method) -> _Method:
-    """Let the browser call this method, as "<panel>.<method>"."""
+    """Let the browser call this method, as "<panel>.<method>". Its annotations are the message's types."""
     method.answers_requests = True  # type: ignore[attr-defined]
     return method
+
+
+@dataclass
+class PanelState:
+    name: str
+    title: str
+    revision: int
+    badge: tuple[str, Tone] | None
+    settings: dict[str, object]
+    jobs: dict[str, JobStatus]
 
 
 class Panel(traitlets.HasTraits):
@@ -52,7 +63,7 @@ class Panel(traitlets.HasTraits):
         """Whether the explorer shows the tab."""
         return True
 
-    def tab_badge(self) -> tuple[str, str] | None:
+    def tab_badge(self) -> tuple[str, Tone] | None:
         """A short text and a tone to show on the tab."""
         return None
 
@@ -96,7 +107,7 @@ class Panel(traitlets.HasTraits):
             self.jobs[name].cancel()
 
     @answers
-    def set_setting(self, name: str, value: Any) -> None:
+    def set_setting(self, name: str, value: object) -> None:
         if name not in self.traits(sync=True):
             raise CheckpointError(f"The {self.name} view has no setting {name!r}.")
         setattr(self, name, value)
@@ -106,15 +117,10 @@ class Panel(traitlets.HasTraits):
             raise CheckpointError(f"The {self.name} view cannot answer {method!r}. Restart the kernel and reload.")
         return getattr(self, method)(**params)
 
-    def state(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "title": self.title if self.is_relevant() else "",
-            "revision": self.revision,
-            "badge": self.tab_badge(),
-            "settings": {name: getattr(self, name) for name in self.traits(sync=True)},
-            "jobs": {name: job.status() for name, job in self.jobs.items()},
-        }
+    def state(self) -> PanelState:
+        title = self.title if self.is_relevant() else ""
+        jobs = {name: job.status() for name, job in self.jobs.items()}
+        return PanelState(self.name, title, self.revision, self.tab_badge(), self.trait_values(sync=True), jobs)
 
     def close(self) -> None:
         """Stop the jobs and wait for their threads. Call it without the lock, which they need to finish."""

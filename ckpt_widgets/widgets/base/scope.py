@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.widgets.base.wire import Tone
 
 if TYPE_CHECKING:
     from ckpt_widgets.widgets.base.panel import Panel
@@ -23,7 +24,7 @@ class Badge:
     """A mark on some tensors, which the tree counts at every depth."""
 
     label: str
-    tone: str  # "error", "warning", "info" or "ok"
+    tone: Tone
     keys: Collection[str]
 
 

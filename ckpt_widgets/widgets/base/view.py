@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import anywidget
@@ -11,11 +12,21 @@ import traitlets
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.widgets.base.bundles import bundle
-from ckpt_widgets.widgets.base.header import HeaderPanel
-from ckpt_widgets.widgets.base.panel import Panel, Request
+from ckpt_widgets.widgets.base.header import HeaderPanel, HeaderState
+from ckpt_widgets.widgets.base.panel import Panel, PanelState, Request
 from ckpt_widgets.widgets.base.scope import Scope
 from ckpt_widgets.widgets.base.static import headline, headline_html
 from ckpt_widgets.widgets.base.wire import describe_error, encode
+
+
+@dataclass
+class ViewState:
+    """What the browser always knows. `version` rises with each change."""
+
+    version: int
+    searchable: bool
+    header: HeaderState
+    panels: list[PanelState]
 
 
 def as_scope(source: Any) -> Scope:
@@ -47,7 +58,7 @@ class View(anywidget.AnyWidget):
                 _esm=bundle("shell").code,
                 _bundles={panel.name: _describe_bundle(panel) for panel in panels if panel.title},
                 _first_screen=record_replies((panel, panel.first_screen()) for panel in self._shown_first()),
-                _state={**self._describe(), "version": 0},
+                _state=self._describe(0),
                 **options,
             )
             self._scope.publishers.append(self._publish)
@@ -91,13 +102,13 @@ class View(anywidget.AnyWidget):
         """The panels that are worked out before the widget shows, for its first screen and its static summary."""
         return self._panels.values()
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self, version: int) -> dict[str, Any]:
         panels = [panel.state() for panel in self._panels.values()]
-        return encode({"header": self._header.describe(), "searchable": self._is_searchable, "panels": panels}, [])
+        return encode(ViewState(version, self._is_searchable, self._header.describe(), panels), [])
 
     def _publish(self) -> None:
         version = self._state["version"]
-        if (state := {**self._describe(), "version": version}) != self._state:
+        if (state := self._describe(version)) != self._state:
             self._state = {**state, "version": version + 1}
 
     def _receive(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:

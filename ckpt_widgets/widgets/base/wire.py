@@ -1,10 +1,10 @@
-"""Replies as JSON with binary buffers. js/shell/wire.ts decodes them."""
+"""Replies as JSON with binary buffers. js/shell/wire.ts decodes them, and scripts/messages.py types them."""
 
 import logging
 import math
-from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, Generic, Literal, TypeVar, get_type_hints
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,31 @@ from ckpt_widgets.core.errors import CheckpointError
 
 FIRST_PAGE = {"start": 0, "stop": 80}  # the rows that `useRows` asks for first
 _SENT_AS_THEY_ARE = ("uint8", "int32", "uint32", "float32", "float64")
+
+Tone = Literal["error", "warning", "info", "ok", "neutral"]
+Row = TypeVar("Row")
+_Page = TypeVar("_Page", bound="Page[Any]")
+
+
+@dataclass
+class Table(Generic[Row]):
+    """A frame in a reply. Only the columns that `row` declares are sent; the index counts as a column."""
+
+    row: type[Row]
+    frame: pd.DataFrame
+
+
+@dataclass
+class Page(Generic[Row]):
+    """The reply that `useRows` expects. A subclass adds what else the table needs."""
+
+    total: int
+    start: int
+    rows: Table[Row] | Sequence[Row]
+
+    @classmethod
+    def of(cls: type[_Page], row: type, frame: pd.DataFrame, start: int, stop: int, **more: Any) -> _Page:
+        return cls(len(frame), start, Table(row, frame.iloc[start:stop]), **more)
 
 
 def page(frame: pd.DataFrame, start: int, stop: int) -> dict[str, Any]:
@@ -32,6 +57,10 @@ def encode(value: Any, buffers: list[bytes]) -> Any:
         return None if value is pd.NA else value
     if isinstance(value, Mapping):
         return {encode(str(name), buffers): encode(item, buffers) for name, item in value.items()}
+    if isinstance(value, Table):
+        table = value.frame.reset_index(drop=value.frame.index.name in value.frame.columns)
+        names = get_type_hints(value.row) if len(table) else ()
+        return {"$rows": len(table), "columns": {name: _encode_column(table[name], buffers) for name in names}}
     if isinstance(value, pd.DataFrame):
         table = value if value.index.names == [None] else value.reset_index(drop=value.index.name in value.columns)
         return {"$rows": len(table), "columns": {str(name): _encode_column(table[name], buffers) for name in table}}
