@@ -57,6 +57,13 @@ def is_conv1d(module: str, config: Config) -> bool | None:
     return is_named_conv1d(module) if config.model_type in _CONV1D_MODELS else None
 
 
+def stores_inputs_first(key: str, config: Config) -> bool:
+    """Whether the config's torch model holds this weight as [in, out]: a Conv1D, or experts as in gpt-oss."""
+    if "experts" in key:
+        return config.model_type in _MODELS_WITH_EXPERT_INPUTS_FIRST
+    return bool(is_conv1d(split_leaf(key)[0], config))
+
+
 def experts_put_inputs_first(key: str, tensors: Tensors, config: Config) -> bool:
     """Whether a stack of experts is [experts, in, out]. With no config, a stacked bias gives gpt-oss away."""
     return config.model_type in _MODELS_WITH_EXPERT_INPUTS_FIRST if config.model_type else f"{key}_bias" in tensors

@@ -8,6 +8,7 @@ import pandas as pd
 from ckpt_widgets.core.dtypes import ITEMSIZE, is_floating
 from ckpt_widgets.model.kinds import NORMALIZATION
 from ckpt_widgets.model.templates import fold_all
+from ckpt_widgets.model.words import ideas_of, split_leaf
 
 MATRIX = "matrix"  # learnt, and never constant in a working model
 UPDATE = "update"  # the factor of an adapter that starts at zero
@@ -41,13 +42,24 @@ def roles_of(frame: pd.DataFrame) -> pd.DataFrame:
 
 def is_mask(key: str, shape: tuple[int, ...]) -> bool:
     """GPT-2 and its kin call their causal mask `attn.bias`."""
-    is_square = sum(size > 1 for size in shape) == 2 and shape[-1] == shape[-2]
-    return bool(_MASK.fullmatch(key.lower())) or (key.endswith("bias") and is_square)
+    return bool(_MASK.fullmatch(key.lower())) or (key.endswith("bias") and _is_one_square(shape))
+
+
+def is_attention_mask(key: str, shape: tuple[int, ...]) -> bool:
+    """A mask that the model can build again, unlike one from pruning or a learnt table of biases."""
+    name = key.lower()
+    if name.endswith(("masked_bias", "causal_bias", "causal_mask", "attn_mask", "attention_mask")):
+        return True
+    return split_leaf(name)[1] in ("mask", "bias") and "attention" in ideas_of(name) and _is_one_square(shape)
 
 
 def is_norm_gain(key: str) -> bool:
     """Whether the name alone says so."""
     return bool(_GAIN.search(key))
+
+
+def _is_one_square(shape: tuple[int, ...]) -> bool:
+    return sum(size > 1 for size in shape) == 2 and shape[-1] == shape[-2]
 
 
 @lru_cache(maxsize=8192)
