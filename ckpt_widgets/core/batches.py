@@ -20,7 +20,7 @@ from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.core.tasks import Progress, run_tasks
-from ckpt_widgets.core.values import open_values, read_array, split_rows
+from ckpt_widgets.core.values import check_readable, open_values, read_array, split_rows
 from ckpt_widgets.core.wording import counted, listed
 
 TASK_BYTES = 64 * 2**20
@@ -112,12 +112,13 @@ def _make_batches(wholes: Sequence[Piece], sizes: list[int], limit: int) -> tupl
 
 
 def _cut(whole: Piece, limit: int) -> Iterable[tuple[Piece, int]]:
-    # Each piece of a computed or compressed tensor would decode it again, and of one in memory would send all of it.
-    is_cheap = all(each.blob and each.blob.name and each.blob.is_seekable for each in whole)
+    # Each piece of a compressed tensor would decode it again, and of one in memory would send all of it.
+    sources = [source for record in whole if record.blob for source in record.blob.sources()]
+    is_cheap = all(source.name and source.is_seekable for source in sources)
     width = sum(ITEMSIZE[record.dtype] for record in whole)
     for record in whole:
         if is_cheap and not record.is_contiguous:
-            open_values(record).close()  # refuses a vast broadcast, whose pieces would each pass
+            check_readable(record)  # refuses a vast broadcast, whose pieces would each pass
     pieces = zip(*(split_rows(record, limit // width) for record in whole), strict=True) if is_cheap else [whole]
     return [(piece, piece[0].numel * width) for piece in pieces]
 

@@ -46,6 +46,10 @@ class Blob(ABC):
     @abstractmethod
     def open(self) -> Reader: ...
 
+    def sources(self) -> "list[Blob]":
+        """The blobs that its blocks are computed from, at any depth, or else itself."""
+        return [self]
+
 
 class ArrayReader(Reader):
     def __init__(self, array: np.ndarray, name: str = "") -> None:
@@ -72,7 +76,7 @@ class ArrayBlob(Blob):
 
 
 class ComputedBlob(Blob):
-    """The C-order bytes of an array that is computed whole on each opening: decoded, joined or converted.
+    """The C-order bytes of an array that is computed whole on each opening.
 
     `compute` must pickle (a `functools.partial` of a module's function does), so that workers can run it.
     """
@@ -83,4 +87,10 @@ class ComputedBlob(Blob):
         self.compute, self.size, self.name = compute, size, name
 
     def open(self) -> Reader:
-        return ArrayReader(self.compute(), self.name)
+        values = self.compute()
+        if values.nbytes != self.size:
+            raise CheckpointError(
+                f"A tensor came out at {values.nbytes:,} bytes where {self.size:,} were planned. "
+                "A hook must give the same shape and dtype each time that it is called."
+            )
+        return ArrayReader(values, self.name)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ckpt_widgets.core import strides
 from ckpt_widgets.core.blobs import Blob, ComputedBlob
 from ckpt_widgets.core.dtypes import ITEMSIZE
-from ckpt_widgets.core.strides import Shape
+from ckpt_widgets.core.strides import Index, Shape
 
 
 class Encoding(msgspec.Struct, frozen=True, gc=False):
@@ -72,6 +72,20 @@ class TensorRecord(msgspec.Struct, frozen=True, gc=False):
         shape[axis], stride[axis] = len(picked), stride[axis] * step
         return replace(self, shape=tuple(shape), stride=tuple(stride), offset=offset, encoding=None)
 
+    def box(self, index: Index) -> "TensorRecord":
+        """The view `[index]`, for slices of the leading axes that have no step."""
+        shape, stride, offset = list(self.shape), self.strides, self.offset
+        for axis, each in enumerate(index):
+            start, stop, _ = each.indices(shape[axis])
+            shape[axis], offset = max(stop - start, 0), offset + start * stride[axis]
+        return replace(self, shape=tuple(shape), stride=stride, offset=offset, encoding=None)
+
+    def unflatten(self, axis: int, sizes: Shape) -> "TensorRecord":
+        """The view in which one axis has become several."""
+        steps = tuple(self.strides[axis] * prod(sizes[position + 1 :]) for position in range(len(sizes)))
+        shape = self.shape[:axis] + sizes + self.shape[axis + 1 :]
+        return replace(self, shape=shape, stride=self.strides[:axis] + steps + self.strides[axis + 1 :])
+
     def select(self, axis: int, index: int) -> "TensorRecord":
         """The view `[index]` along an axis, which it removes."""
         axis = range(len(self.shape))[axis]
@@ -97,6 +111,9 @@ def computed_record(
     backend: str = "torch",
     encoding: Encoding | None = None,
 ) -> TensorRecord:
-    """A tensor whose values `compute` gives, in that dtype and shape, each time that they are read."""
+    """A tensor whose values `compute` gives, in that dtype and shape, each time that they are read.
+
+    It is held whole, so it is for what cannot be had in parts, such as a hook's result. Else use `block_record`.
+    """
     blob = ComputedBlob(compute, prod(shape) * ITEMSIZE[dtype], file)
     return TensorRecord(dtype, shape, blob, backend=backend, encoding=encoding)

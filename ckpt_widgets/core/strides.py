@@ -1,8 +1,10 @@
 """Arithmetic on shapes and strides. Strides count elements, as in torch."""
 
 from functools import lru_cache
+from math import prod
 
 Shape = tuple[int, ...]
+Index = tuple[slice, ...]
 
 
 @lru_cache(maxsize=4096)
@@ -28,6 +30,15 @@ def span(shape: Shape, stride: Shape) -> int:
 def storage_order(stride: Shape) -> Shape:
     """The axes from the slowest-moving in storage to the fastest."""
     return tuple(sorted(range(len(stride)), key=lambda axis: -stride[axis]))
+
+
+def reordered_elements(shape: Shape, stride: Shape) -> int:
+    """The size of the smallest part of the view that can be read in storage order: all of a transposed matrix."""
+    moving = [axis for axis, size in enumerate(shape) if size > 1 and stride[axis]]
+    for axis in moving:
+        if any(stride[later] > stride[axis] for later in moving if later > axis):
+            return prod(shape[axis:])
+    return 0
 
 
 def classify(shape: Shape, stride: Shape) -> str:

@@ -1,12 +1,11 @@
 """Reading a record's values: whole, or a block at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from ckpt_widgets.core import strides
-from ckpt_widgets.core.blobs import ComputedBlob, Reader
+from ckpt_widgets.core.blobs import Blob, ComputedBlob, Reader
 from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY, as_bytes
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.limits import check_expansion
@@ -14,11 +13,17 @@ from ckpt_widgets.core.record import TensorRecord
 
 BLOCK_BYTES = 4 * 2**20
 _ALWAYS_READ_SPAN = 64 * 2**10
-_LARGEST_READ_SPAN = 8 * 2**20
+_LARGEST_READ_SPAN = 2 * 2**20
+_CHEAP_GAP = 32 * 2**10  # reading through this many unwanted bytes costs no more than a second read
 
 
 def open_values(record: TensorRecord) -> Reader:
     """A reader for the record and for any view of it."""
+    return check_readable(record).open()
+
+
+def check_readable(record: TensorRecord) -> Blob:
+    """The record's blob. Refuses a tensor without values, and a broadcast past the limit."""
     if record.blob is None:
         raise CheckpointError(
             f"This {record.dtype} tensor of shape {list(record.shape)} has no values: it is on the meta device, "
@@ -26,7 +31,7 @@ def open_values(record: TensorRecord) -> Reader:
         )
     if record.stride is not None:
         check_expansion(record.blob.name or "This tensor", _span_bytes(record), record.nbytes)
-    return record.blob.open()
+    return record.blob
 
 
 def read_array(record: TensorRecord, reader: Reader | None = None) -> np.ndarray:
@@ -40,7 +45,7 @@ def read_array(record: TensorRecord, reader: Reader | None = None) -> np.ndarray
         with open_values(record) as reader:
             return read_array(record, reader)
     values = np.empty(record.shape, NUMPY[record.dtype])
-    _gather(record, reader, values)
+    gather(record, reader, values, _new_bytes)
     return values
 
 
@@ -85,21 +90,30 @@ def _owned(computed: np.ndarray, record: TensorRecord) -> np.ndarray:
     return as_bytes(computed).view(NUMPY[record.dtype]).reshape(record.shape)
 
 
-def _gather(record: TensorRecord, reader: Reader, out: np.ndarray) -> None:
-    if record.is_contiguous and out.flags.c_contiguous:
+def _new_bytes(count: int) -> np.ndarray:
+    return np.empty(count, np.uint8)
+
+
+def gather(record: TensorRecord, reader: Reader, out: np.ndarray, scratch: Callable[[int], np.ndarray]) -> None:
+    """Read a view that is not empty into `out`, which may be strided. `scratch` lends that many bytes."""
+    if out.flags.c_contiguous and record.is_contiguous:
         reader.read_into(record.position, as_bytes(out).data)
         return
-    span = _span_bytes(record)
-    if span <= max(_ALWAYS_READ_SPAN, min(4 * record.nbytes, _LARGEST_READ_SPAN)):
-        storage = np.empty(span, np.uint8)
+    span, itemsize = _span_bytes(record), out.itemsize
+    steps = [step * itemsize if size > 1 else 0 for size, step in zip(record.shape, record.strides, strict=True)]
+    slowest = max(steps)
+    has_cheap_gaps = span <= 4 * record.nbytes or slowest <= _CHEAP_GAP
+    if span <= (_LARGEST_READ_SPAN if has_cheap_gaps else _ALWAYS_READ_SPAN):
+        storage = scratch(span)
         reader.read_into(record.position, storage.data)
-        # Plain bits, because as_strided knows no ml_dtypes type and a float copy may alter a NaN.
-        bits = np.dtype(f"u{out.itemsize}" if out.itemsize <= 8 else f"V{out.itemsize}")
-        steps = [step * out.itemsize * (size > 1) for size, step in zip(record.shape, record.strides, strict=True)]
-        out.view(bits)[...] = as_strided(storage.view(bits), record.shape, steps)
+        # Plain bits, because a float copy may alter a NaN.
+        bits = np.dtype(f"u{itemsize}" if itemsize <= 8 else f"V{itemsize}")
+        out.view(bits)[...] = np.ndarray(record.shape, bits, storage, 0, steps)
         return
-    # Halve along the slowest axis until the gaps between wanted elements are cheap to read through.
-    axis = next(axis for axis in strides.storage_order(record.strides) if record.shape[axis] > 1)
-    middle = record.shape[axis] // 2
-    for start, stop in ((0, middle), (middle, record.shape[axis])):
-        _gather(record.narrow(axis, start, stop), reader, out[(slice(None),) * axis + (slice(start, stop),)])
+    axis = steps.index(slowest)
+    length = record.shape[axis]
+    count = (_LARGEST_READ_SPAN if has_cheap_gaps else _ALWAYS_READ_SPAN) // slowest
+    count = max(min(count - count % 32 or count, length - 1), 1)  # a round number of rows transposes fastest
+    for start in range(0, length, count):
+        place = out[(slice(None),) * axis + (slice(start, start + count),)]
+        gather(record.narrow(axis, start, start + count), reader, place, scratch)

@@ -1,48 +1,11 @@
 """Ops that move elements and change none. Where strides can say it, the result is a view."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-import numpy as np
-from msgspec.structs import replace
-
-from ckpt_widgets.core.dtypes import NUMPY
+from ckpt_widgets.core.computed.joins import assembled, reshaped
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.core.values import read_array
-from ckpt_widgets.rules.ops.base import NoInverseError, Op, OpError, Spec, TensorOp, derived, whole_number
-
-
-def reshaped(record: TensorRecord, shape: Shape) -> TensorRecord:
-    if record.shape == shape:
-        return record
-    if record.is_contiguous:
-        return replace(record, shape=shape, stride=None, encoding=None)
-    steps = [step for size, step in zip(record.shape, record.strides, strict=True) if size != 1]
-    if [size for size in shape if size != 1] == [size for size in record.shape if size != 1]:
-        stride = tuple(1 if size == 1 else steps.pop(0) for size in shape)
-        return replace(record, shape=shape, stride=stride, encoding=None)
-    return derived(_read_as, Spec(shape, record.dtype), [record], shape)
-
-
-def unflattened(record: TensorRecord, axis: int, sizes: Shape) -> TensorRecord:
-    """The view in which one axis has become several."""
-    steps = tuple(record.strides[axis] * prod(sizes[position + 1 :]) for position in range(len(sizes)))
-    shape = record.shape[:axis] + sizes + record.shape[axis + 1 :]
-    return replace(record, shape=shape, stride=record.strides[:axis] + steps + record.strides[axis + 1 :])
-
-
-def _read_as(inputs: Sequence[TensorRecord], shape: Shape) -> np.ndarray:
-    values = read_array(inputs[0])
-    values.resize(shape, refcheck=False)  # in place, so that the array still owns its memory and is not copied again
-    return values
-
-
-def _padded(inputs: Sequence[TensorRecord], shape: Shape) -> np.ndarray:
-    values = np.zeros(shape, NUMPY[inputs[0].dtype])
-    values[tuple(slice(size) for size in inputs[0].shape)] = read_array(inputs[0])
-    return values
+from ckpt_widgets.rules.ops.base import NoInverseError, Op, OpError, Spec, TensorOp, whole_number
 
 
 @dataclass(frozen=True)
@@ -229,8 +192,8 @@ class Pad(TensorOp):
         return source.resized(axis, self.size)
 
     def apply(self, record: TensorRecord) -> TensorRecord:
-        result = self.plan(Spec.of(record))
-        return record if result.shape == record.shape else derived(_padded, result, [record], result.shape)
+        shape = self.plan(Spec.of(record)).shape
+        return record if shape == record.shape else assembled([record], [(0,) * len(shape)], shape)
 
     def inverse(self, source: Spec) -> Op:
         return Slice(self.axis, 0, source.shape[self.axis])
@@ -249,9 +212,7 @@ class _Rotary(TensorOp):
 
     def apply(self, record: TensorRecord) -> TensorRecord:
         half = record.shape[0] // (2 * self.heads)
-        stored = unflattened(
-            record, 0, (self.heads, half, 2) if isinstance(self, RopeToHalves) else (self.heads, 2, half)
-        )
+        stored = record.unflatten(0, (self.heads, half, 2) if isinstance(self, RopeToHalves) else (self.heads, 2, half))
         return reshaped(stored.permute((0, 2, 1, *range(3, len(stored.shape)))), record.shape)
 
 

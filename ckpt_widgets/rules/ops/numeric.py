@@ -3,17 +3,16 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from ckpt_widgets.core import strides
-from ckpt_widgets.core.blobs import Blob, Reader
-from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY, as_bytes, is_floating
+from ckpt_widgets.core.computed.blocks import Block, block_record
+from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY, is_floating
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.values import open_values, read_array, split_rows
 from ckpt_widgets.rules.ops.base import NoInverseError, Op, OpError, Spec, TensorOp, dtype_named
 
-_BLOCK_ELEMENTS = 2**18
 _BITS_ONLY = ("complex32", "float4_e2m1fn_x2")
 
 
@@ -27,60 +26,19 @@ class Elementwise(TensorOp):
         if not self.changes(Spec.of(record)):
             return record
         dtype = self.plan(Spec.of(record)).dtype
-        if record.blob is None:
-            return TensorRecord(dtype, record.shape, backend=record.backend)
         # Work in the order of the storage, and lay the same axes over the result.
         axes = range(len(record.shape))
         order = tuple(axes) if record.is_contiguous else strides.storage_order(record.strides)
         stored = record.permute(order)
-        result = TensorRecord(dtype, stored.shape, _MappedBlob(stored, self, dtype, key), backend=record.backend)
+        result = block_record(partial(self._fill, key), dtype, stored.shape, [stored], whole_axes=0)
         return result if record.is_contiguous else result.permute([order.index(axis) for axis in axes])
 
-
-class _MappedBlob(Blob):
-    def __init__(self, record: TensorRecord, op: Elementwise, dtype: str, key: str) -> None:
-        self.record, self.op, self.itemsize, self.key = record, op, ITEMSIZE[dtype], key
-        self.name, self.size = "", record.numel * self.itemsize
-
-    def open(self) -> Reader:
-        return _MappedReader(self)
-
-
-class _MappedReader(Reader):
-    def __init__(self, blob: _MappedBlob) -> None:
-        self._blob, self._reader = blob, open_values(blob.record)
-
-    def read_into(self, position: int, buffer: memoryview) -> None:
-        blob, filled = self._blob, 0
-        first, skip = divmod(position, blob.itemsize)
-        for run in _runs(blob.record, first, -(-(position + len(buffer)) // blob.itemsize)):
-            for part in split_rows(run, _BLOCK_ELEMENTS):
-                values = read_array(part, self._reader).reshape(-1)
-                try:
-                    with np.errstate(all="ignore"):
-                        block = as_bytes(blob.op.compute(values))[skip : skip + len(buffer) - filled]
-                except OpError as error:
-                    raise OpError(f"{blob.key}: {error}") from None
-                buffer[filled : filled + block.size] = block.data
-                filled, skip = filled + block.size, 0
-
-    def close(self) -> None:
-        self._reader.close()
-
-
-def _runs(record: TensorRecord, start: int, stop: int) -> list[TensorRecord]:
-    """Views that cover the elements from `start` to `stop`, in C order."""
-    if start >= stop:
-        return []
-    if stop - start == record.numel:
-        return [record]
-    row = record.numel // record.shape[0]
-    first, last = -(-start // row), stop // row
-    if first > last:
-        return _runs(record.select(0, last), start % row, stop % row)
-    head = _runs(record.select(0, first - 1), start % row, row) if start % row else []
-    tail = _runs(record.select(0, last), 0, stop % row) if stop % row else []
-    return [*head, *([record.narrow(0, first, last)] if first < last else []), *tail]
+    def _fill(self, key: str, block: Block, source: TensorRecord) -> np.ndarray:
+        values = block.read(source, block.index).reshape(-1)
+        try:
+            return self.compute(values)
+        except OpError as error:
+            raise OpError(f"{key}: {error}") from None
 
 
 def _fitted(op: Op, given: np.ndarray, exact: np.ndarray, dtype: str) -> np.ndarray:

@@ -3,15 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from ckpt_widgets.core.dtypes import NUMPY
+from ckpt_widgets.core.computed.joins import concatenated, reshaped, stacked
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import listed
-from ckpt_widgets.rules.ops.base import Cut, Join, Named, Op, OpError, Spec, derived, whole_number
-from ckpt_widgets.rules.ops.layout import reshaped, unflattened
+from ckpt_widgets.rules.ops.base import Cut, Join, Named, Op, OpError, Spec, whole_number
 
 
 def _read_groups(words: list[str]) -> tuple[list[int], int | None]:
@@ -38,16 +33,6 @@ def _check_alike(op: Op, sources: Sequence[Spec], free_axis: int | None = None) 
     rests = {tuple(-1 if axis == free_axis else size for axis, size in enumerate(each.shape)) for each in distinct}
     if len(rests) > 1:
         raise OpError(f"{op} cannot join the shapes {listed(list(each.shape) for each in distinct)}.")
-
-
-def _concatenated(parts: Sequence[TensorRecord], shape: Shape, axis: int, groups: int) -> np.ndarray:
-    values = np.empty(shape, NUMPY[parts[0].dtype])
-    grouped, start = values.reshape(*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]), 0
-    for part in parts:
-        place = grouped[(slice(None),) * (axis + 1) + (slice(start, start + part.shape[axis] // groups),)]
-        place[...] = read_array(part).reshape(place.shape)
-        start += part.shape[axis] // groups
-    return values
 
 
 @dataclass(frozen=True)
@@ -85,7 +70,7 @@ class Split(Cut):
         start, size = sum(each.shape[axis] for each in parts[:part]), parts[part].shape[axis]
         if groups == 1:
             return record.narrow(axis, start, start + size)
-        grouped = unflattened(record, axis, (groups, record.shape[axis] // groups))
+        grouped = record.unflatten(axis, (groups, record.shape[axis] // groups))
         return reshaped(grouped.narrow(axis + 1, start // groups, (start + size) // groups), parts[part].shape)
 
     def inverse(self) -> Op:
@@ -118,8 +103,7 @@ class Concat(Join):
         return sources[0].resized(axis, sum(sizes))
 
     def apply(self, records: Sequence[TensorRecord]) -> TensorRecord:
-        result = self.plan([Spec.of(record) for record in records])
-        return derived(_concatenated, result, records, result.shape, self.axis % len(result.shape), self.groups or 1)
+        return concatenated(records, self.axis, self.groups or 1)
 
     def inverse(self, sources: Sequence[Spec]) -> Op:
         return Split(self.axis, tuple(each.shape[self.axis] for each in sources), self.groups)
@@ -175,18 +159,10 @@ class Stack(Named, Join):
         return sources[0].shaped((len(sources), *sources[0].shape))
 
     def apply(self, records: Sequence[TensorRecord]) -> TensorRecord:
-        result = self.plan([Spec.of(record) for record in records])
-        return derived(_stacked, result, records)
+        return stacked(records)
 
     def inverse(self, sources: Sequence[Spec]) -> Op:
         return Unstack(self.name)
-
-
-def _stacked(parts: Sequence[TensorRecord]) -> np.ndarray:
-    values = np.empty((len(parts), *parts[0].shape), NUMPY[parts[0].dtype])
-    for position, part in enumerate(parts):
-        values[position, ...] = read_array(part)
-    return values
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The block engine: tensors that are computed as they are read."""
