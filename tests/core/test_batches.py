@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import ckpt_widgets as cw
 from ckpt_widgets.analysis.findings import findings
-from ckpt_widgets.core import batches
+from ckpt_widgets.core.scanning import batches
 
 
 class Recording(ThreadPoolExecutor):

@@ -11,11 +11,11 @@ from hypothesis.extra.numpy import arrays
 from safetensors.numpy import save_file
 
 import ckpt_widgets as cw
-from ckpt_widgets.core import batches, scan
-from ckpt_widgets.core.compiled import compiled_row_stats
 from ckpt_widgets.core.dtypes import NUMPY, as_numbers
-from ckpt_widgets.core.histogram import value_histogram
-from ckpt_widgets.core.statistics import FINITE, Stats, row_stats
+from ckpt_widgets.core.scanning import batches, scan
+from ckpt_widgets.core.scanning.compiled import compiled_row_stats
+from ckpt_widgets.core.scanning.histogram import value_histogram
+from ckpt_widgets.core.scanning.statistics import FINITE, Stats, row_stats
 from ckpt_widgets.core.tasks import CancelledError
 
 COLUMNS = ["nan", "inf", "zero", "min", "max", "mean", "std", "norm"]

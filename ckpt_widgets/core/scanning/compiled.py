@@ -14,8 +14,20 @@ from string import Template
 import llvmlite.binding as llvm
 import numpy as np
 
-from ckpt_widgets.core.statistics import FINITE, INF, MAX, MEAN, MIN, NAN, NO_VALUES, NORM, STD, ZERO, pattern_values
-from ckpt_widgets.core.statistics import row_stats as plain_row_stats
+from ckpt_widgets.core.scanning.statistics import (
+    FINITE,
+    INF,
+    MAX,
+    MEAN,
+    MIN,
+    NAN,
+    NO_VALUES,
+    NORM,
+    STD,
+    ZERO,
+    pattern_values,
+)
+from ckpt_widgets.core.scanning.statistics import row_stats as plain_row_stats
 
 _LANES = 8
 _FAR_FROM_ZERO = 100  # mean² / variance, past which the variance is taken again, around the mean

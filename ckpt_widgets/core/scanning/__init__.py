@@ -1,0 +1,1 @@
+"""Figures on the values of many tensors: statistics, histograms and differences."""
