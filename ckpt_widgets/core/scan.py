@@ -1,8 +1,13 @@
 """Moved to `core/scanning/`."""
+# ruff: noqa: F401
 
 import sys
 
 from ckpt_widgets.core.scanning import scan
-from ckpt_widgets.core.scanning.scan import *  # noqa: F403
+from ckpt_widgets.core.scanning.scan import (
+    fastest_row_stats,
+    record_stats,
+    stats_frame,
+)
 
 sys.modules[__name__] = scan
