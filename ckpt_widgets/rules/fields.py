@@ -63,6 +63,13 @@ def cut_line(line: str) -> tuple[Field, Field | None, list[Field]]:
     return pattern, None, [field for _, field in rest]
 
 
+def cut_comment(line: str) -> str:
+    """What follows the `#` of a line that `cut_line` accepts."""
+    regex = _REGEX.match(line)
+    marks = _MARK.finditer(line, regex.end() if regex else 0)
+    return next((line[mark.end() :] for mark in marks if mark.lastgroup == "comment"), "")
+
+
 def unquote(text: str) -> str:
     return re.sub(r'\\(["\\])', r"\1", text[1:-1]) if text[0] == '"' else text[1:-1]
 
