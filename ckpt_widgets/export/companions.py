@@ -15,15 +15,14 @@ from ckpt_widgets.export.destination import ADAPTER_STEM
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.files.location import Location
 from ckpt_widgets.formats.folders.sidecars import read_json
+from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE, Config
 from ckpt_widgets.model.quantization.binding import bind_quantized
 from ckpt_widgets.model.ties import config_ties_head, differ, embedding_of, heads
-from ckpt_widgets.rules.ops.base import Spec
 
-_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 # Each family comes whole from one side: half of one tokenizer and half of another would be neither.
 _FAMILIES = (
-    (_CONFIG, _ADAPTER_CONFIG, "params.json", *_QUANTIZATION_FILES),
+    (CONFIG_FILE, ADAPTER_CONFIG_FILE, "params.json", *_QUANTIZATION_FILES),
     ("generation_config.json",),
     (
         *("tokenizer*.json", "tokenizer.model*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
@@ -60,7 +59,7 @@ def gather_companions(tensors: Tensors, source: Checkpoint | None, target: Check
         if any(b'"auto_map"' in content for name, content in files.items() if name.endswith("config.json")):
             companions.files |= {name: donor.read(name) for name in donor.names if name.endswith(".py")}
         companions.files |= files
-        if _CONFIG in family:
+        if CONFIG_FILE in family:
             _fit_configs(companions, tensors, donor.checkpoint)
             if target is not None and donor.checkpoint is not target:
                 companions.notes.append("The target has no config, so the source's was carried; check that it fits.")
@@ -95,21 +94,21 @@ def _is_in(name: str, family: Collection[str]) -> bool:
 
 def _fit_configs(companions: Companions, tensors: Tensors, donor: Checkpoint) -> None:
     files = companions.files
-    if _ADAPTER_CONFIG in files and _CONFIG in files and not any(map(_SAVED_LORA_KEY.search, tensors)):
-        del files[_ADAPTER_CONFIG]  # beside whole weights, it would make from_pretrained look for an adapter
-    if _ADAPTER_CONFIG in files:
+    if ADAPTER_CONFIG_FILE in files and CONFIG_FILE in files and not any(map(_SAVED_LORA_KEY.search, tensors)):
+        del files[ADAPTER_CONFIG_FILE]  # beside whole weights, it would make from_pretrained look for an adapter
+    if ADAPTER_CONFIG_FILE in files:
         companions.stem = ADAPTER_STEM
     is_dequantized = bool(donor.quantized) and not bind_quantized(tensors, {})
     for name in _QUANTIZATION_FILES if is_dequantized else ():
         files.pop(name, None)
-    if _CONFIG not in files:
+    if CONFIG_FILE not in files:
         return
     try:
-        config = dict(json.loads(files[_CONFIG]))
+        config = dict(json.loads(files[CONFIG_FILE]))
     except (ValueError, TypeError, RecursionError):
-        companions.notes.append(f"{_CONFIG} is not a JSON object, so it was copied without updating its dtype.")
+        companions.notes.append(f"{CONFIG_FILE} is not a JSON object, so it was copied without updating its dtype.")
         return
-    if "_diffusers_version" in config:
+    if Config(config).is_diffusers:
         companions.stem = companions.stem or "diffusion_pytorch_model"
     fitted = config
     if dtype := _main_dtype(tensors):
@@ -118,21 +117,23 @@ def _fit_configs(companions: Companions, tensors: Tensors, donor: Checkpoint) ->
             fitted |= dict.fromkeys(_DTYPE_ENTRIES, dtype)
     if is_dequantized and any(name in fitted for name in ("quantization_config", "quantization")):
         fitted = {name: value for name, value in fitted.items() if name not in ("quantization_config", "quantization")}
-        companions.notes.append(f"No weight is quantized any more, so {_CONFIG} lost its quantization settings.")
+        companions.notes.append(f"No weight is quantized any more, so {CONFIG_FILE} lost its quantization settings.")
     if config_ties_head(donor) and (head := _untied_head(tensors)):
         untied = {"tie_word_embeddings": False}
         text = fitted.get("text_config")
         fitted = fitted | untied | ({"text_config": text | untied} if isinstance(text, dict) else {})
-        companions.notes.append(f"{head} differs from the embedding, so {_CONFIG} no longer ties the two.")
+        companions.notes.append(f"{head} differs from the embedding, so {CONFIG_FILE} no longer ties the two.")
     if fitted != config:
-        files[_CONFIG] = _encode(fitted)
+        files[CONFIG_FILE] = _encode(fitted)
 
 
 def _untied_head(tensors: Tensors) -> str | None:
     """A head with values of its own, which a loader that ties it would throw away."""
     if (embedding := tensors.get(embedding_of(tensors) or "")) is None:
         return None
-    alike = (key for key in heads(tensors) if Spec.of(tensors[key]) == Spec.of(embedding))
+    alike = (
+        key for key in heads(tensors) if (tensors[key].shape, tensors[key].dtype) == (embedding.shape, embedding.dtype)
+    )
     return next((key for key in alike if differ(tensors[key], embedding)), None)
 
 

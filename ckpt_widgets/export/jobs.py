@@ -29,7 +29,18 @@ class Job:
         self.payload, self.path, self._write = payload, path, writer.write
         self.nbytes = payload.nbytes
 
-    def run(self, advance: Callable[[int], None]) -> None:
+    def run(self, count: Callable[[int], None] | None, poll: Callable[[], None]) -> None:
+        """`count` hears of all bytes written. `poll` is called now and then, and stops the job by raising."""
+        due = 0.0
+
+        def advance(nbytes: int) -> None:
+            nonlocal due
+            if count:
+                count(nbytes)
+            if (now := time.monotonic()) >= due:
+                due = now + _POLL_SECONDS
+                poll()
+
         unfinished = self.path.with_name(f"{uuid.uuid4().hex}.unfinished")
         try:
             with unfinished.open("xb") as file:
@@ -68,9 +79,8 @@ def run_jobs(jobs: Sequence[Job], executor: Executor | None, progress: Progress,
         with ThreadPoolExecutor(threads, "ckpt-widgets-export") as pool:
             _run_on(pool, jobs, report, count, shares_memory=True)
     else:
-        now_and_then = _throttled(report)
         for position, job in enumerate(jobs):
-            job.run(partial(_call_both, partial(count, position), now_and_then))
+            job.run(partial(count, position), report)
             report()
 
 
@@ -130,22 +140,4 @@ def write_file(job: Job, permit: str, count: Callable[[int], None] | None) -> No
         if not os.path.exists(permit):
             raise CancelledError("The export was stopped.")
 
-    job.run(partial(_call_both, count, _throttled(check)))
-
-
-def _call_both(count: Callable[[int], None] | None, then: Callable[[], None], nbytes: int) -> None:
-    if count:
-        count(nbytes)
-    then()
-
-
-def _throttled(work: Callable[[], None]) -> Callable[[], None]:
-    due = 0.0
-
-    def now_and_then() -> None:
-        nonlocal due
-        if (now := time.monotonic()) >= due:
-            due = now + _POLL_SECONDS
-            work()
-
-    return now_and_then
+    job.run(count, check)

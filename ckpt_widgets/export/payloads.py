@@ -12,10 +12,10 @@ from ckpt_widgets.export.destination import Destination
 from ckpt_widgets.export.metadata import carried_metadata, notes_on_source
 from ckpt_widgets.export.shards import deal, parse_size
 from ckpt_widgets.formats.contents import Tensors
-from ckpt_widgets.formats.writers.base import tied_keys
 from ckpt_widgets.formats.writers.writer import Payload, Writer
 from ckpt_widgets.model.kinds import EMBEDDING, kind_of
 from ckpt_widgets.model.quantization.binding import bind_quantized
+from ckpt_widgets.model.ties import shared_storage
 
 
 def plan_payloads(
@@ -56,7 +56,7 @@ def plan_payloads(
     for key, first in stated.items():
         metas[home[first]].setdefault(key, first)
     return [
-        Payload(shard, own if writer.keeps_meta else {}, nest, tied_keys(shard) if writer.keeps_ties else {})
+        Payload(shard, own if writer.keeps_meta else {}, nest, shared_storage(shard) if writer.keeps_ties else {})
         for shard, own in zip(shards, metas, strict=True)
     ], notes
 
@@ -106,7 +106,7 @@ def _as_the_target_has_them(tensors: Tensors, target: Checkpoint | None) -> Tens
 def _ties_to_embeddings(tensors: Tensors) -> dict[str, str]:
     """Each tied key and the one that stands for it: an embedding if there is one, as models tie their heads to it."""
     classes: dict[str, list[str]] = {}
-    for key, first in tied_keys(tensors).items():
+    for key, first in shared_storage(tensors).items():
         classes.setdefault(first, [first]).append(key)
     ties: dict[str, str] = {}
     for keys in classes.values():
