@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 
 from ckpt_widgets.analysis.slices import read_slice
 from ckpt_widgets.checkpoint import as_checkpoint
-from ckpt_widgets.core import histogram
 from ckpt_widgets.core.errors import UnknownKeyError
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.scanning import histogram
 from ckpt_widgets.plots.axes import BAR_COLOR, as_label, axes_or_new
 
 _NOT_FINITE_COLOR = "#e0189b"

@@ -7,8 +7,8 @@ import numpy as np
 
 from ckpt_widgets.analysis.slices import Slice, read_slice
 from ckpt_widgets.core.errors import UnknownKeyError
-from ckpt_widgets.core.histogram import value_histogram
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.scanning.histogram import value_histogram
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.model.quantization.decoding import dequantized
 from ckpt_widgets.widgets.base import Panel, Scope, answers
