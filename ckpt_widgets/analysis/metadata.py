@@ -18,16 +18,19 @@ _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 80, 200
 
 
 def metadata_frame(meta: Mapping[str, Any]) -> pd.DataFrame:
-    """A name and a value for each entry. Nested dicts flatten with dots."""
+    """A name and a value for each entry. Nested dicts, and lists of them, flatten with dots."""
     ordered = dict(sorted(meta.items(), key=lambda entry: entry[0] in _TRAINER_STATE))
     rows = list(islice(_flatten(ordered, "", 0), _MAX_ROWS + 1))
-    rows[_MAX_ROWS:] = [("…", "The rest is in checkpoint.meta.")] * (len(rows) > _MAX_ROWS)
+    if len(rows) > _MAX_ROWS:
+        rows[-1] = ("…", "The rest is in checkpoint.meta.")
     return pd.DataFrame(rows, columns=["name", "value"], dtype=object)
 
 
 def _flatten(values: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, str]]:
     for name, value in values.items():
         path = f"{prefix}{name}"[:_MAX_VALUE_CHARACTERS]
+        if isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in islice(value, _MAX_ROWS)):
+            value = dict(enumerate(islice(value, _MAX_ROWS + 1)))
         if isinstance(value, Mapping) and value and depth < _MAX_DEPTH:
             yield from _flatten(value, f"{path}.", depth + 1)
         else:

@@ -30,7 +30,7 @@ def match_keys(keys: Collection[str], query: str, mode: str = "auto") -> np.ndar
         found = _match_words(texts, query.lower().split())
         if mode == "text" or found.any():
             return found
-        if len(query) > 2 and query[0] == query[-1] == "/":
+        if _is_slashed(query):
             return _match_pattern(texts, query[1:-1], query)
         if _REGEX_SIGNS.search(query):
             return _match_pattern(texts, query, query)
@@ -39,7 +39,15 @@ def match_keys(keys: Collection[str], query: str, mode: str = "auto") -> np.ndar
         found = _match_glob(texts, query)
         # `attn.*bias` reads either way.
         return found if found.any() or ".*" not in query or query[0] in "*?" else _match_pattern(texts, query, query)
-    return _match_glob(texts, query) if mode == "glob" else _match_pattern(texts, query, query)
+    if mode == "glob":
+        return _match_glob(texts, query)
+    found = _match_pattern(texts, query, query)
+    # Slashes around a pattern only quote it, unless the keys have them too.
+    return _match_pattern(texts, query[1:-1], query) if _is_slashed(query) and not found.any() else found
+
+
+def _is_slashed(query: str) -> bool:
+    return len(query) > 2 and query[0] == query[-1] == "/"
 
 
 def _match_words(keys: np.ndarray, words: list[str]) -> np.ndarray:
@@ -64,7 +72,7 @@ def _match_pattern(keys: np.ndarray, pattern: str, query: str) -> np.ndarray:
     try:
         search = regex.compile(pattern, regex.IGNORECASE).search
     except (regex.error, RecursionError) as error:
-        raise CheckpointError(f"{query!r} is not a valid pattern: {error}. Mend it, or search as text.") from error
+        raise CheckpointError(f"{query!r} is not a valid pattern: {error}. Correct it, or search as text.") from error
     # Processor time, so that a busy machine does not stop a harmless search.
     allowed = _TIME_LIMIT_SECONDS * max(1, len(keys) / 25_000)
     deadline, found = time.thread_time() + allowed, np.zeros(len(keys), bool)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from ckpt_widgets.model.roles import is_attention_mask
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -13,6 +15,7 @@ class Totals:
     nbytes: int
     tied: int  # tensors that another of these already counts
     unit: str  # "parameters", or "stored elements" where some packing is unknown
+    masks: int = 0  # of `params`, those in attention masks, which nobody learns
 
 
 def counted_once(frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -33,7 +36,15 @@ def totals(frame: pd.DataFrame) -> Totals:
     params, nbytes = counted_once(frame)
     tied = int(np.count_nonzero(nbytes != frame["nbytes"].to_numpy()))
     unit = "stored elements" if (frame["quantization"].to_numpy() == "unknown").any() else "parameters"
-    return Totals(len(frame), int(params.sum()), int(nbytes.sum()), tied, unit)
+    return Totals(len(frame), int(params.sum()), int(nbytes.sum()), tied, unit, int(params[mask_rows(frame)].sum()))
+
+
+def mask_rows(frame: pd.DataFrame) -> list[int]:
+    """The positions of the attention masks."""
+    keys, shapes = frame.index.tolist(), frame["shape"].tolist()
+    # A one-dimensional tensor is the common case, a bias, and is not worth asking about.
+    likely = [row for row, key in enumerate(keys) if key.endswith(("bias", "mask")) and len(shapes[row]) != 1]
+    return [row for row in likely if is_attention_mask(keys[row], shapes[row])]
 
 
 def breakdown(frame: pd.DataFrame, by: str) -> pd.DataFrame:

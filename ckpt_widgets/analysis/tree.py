@@ -78,6 +78,11 @@ class Node:
         return self._spell(self.steps)
 
     @property
+    def example(self) -> str:
+        """The real key or module path of the first block that it folds."""
+        return self._spell(tuple((min(step, key=natural_order),) for step in self.steps))
+
+    @property
     def repeats(self) -> int:
         """How many blocks its own label folds."""
         return int(np.prod([len(step) for step in self._own_steps]))

@@ -6,6 +6,7 @@ from typing import Any
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
+from ckpt_widgets.analysis.nonfinite import locate_nonfinite
 from ckpt_widgets.analysis.slices import read_slice
 from ckpt_widgets.checkpoint import as_checkpoint
 from ckpt_widgets.core.errors import UnknownKeyError
@@ -39,7 +40,8 @@ def slice_heatmap(
     ax: Axes | None = None,
 ) -> Axes:
     """Evenly spaced elements of the plane of two `axes` (by default the longest) through the element at `index`."""
-    plane = read_slice(_record(source, key), axes, index)
+    record = _record(source, key)
+    plane = read_slice(record, axes, index, bad=locate_nonfinite(record))
     (low, high), (rows, columns), (down, across) = plane.domain, plane.shape, plane.steps
     colors = colormaps["RdBu_r" if low == -high != 0 else "Blues"].with_extremes(bad=_NOT_FINITE_COLOR)
     extent = (-across / 2, (columns - 0.5) * across, (rows - 0.5) * down, -down / 2)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
+from ckpt_widgets.checkpoint import as_checkpoint
 from ckpt_widgets.converter import Converter
 from ckpt_widgets.widgets.base import Panel, View, as_scope
 from ckpt_widgets.widgets.diff import DiffPanel
@@ -44,8 +44,7 @@ class CheckpointExplorer(View):
         group: str | None = None,
         **options: Any,
     ) -> None:
-        scope = as_scope(source if group is None or isinstance(source, View) else Checkpoint(source, group))
-        scope.open_group(group or scope.checkpoint.group)
+        scope = as_scope(source, group)
         # Whatever may fail to open comes before the panels that start to scan.
         other = None if compare is None else as_checkpoint(compare)
         # A live model is handed on as it is, since suggestions and checks can run it.

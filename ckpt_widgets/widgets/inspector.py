@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from ckpt_widgets.analysis.nonfinite import NonFinite, locate_nonfinite
 from ckpt_widgets.analysis.slices import Slice, read_slice
 from ckpt_widgets.core.errors import UnknownKeyError
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.scanning.histogram import value_histogram
+from ckpt_widgets.core.scanning.histogram import Histogram, value_histogram
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.model.quantization.decoding import dequantized
 from ckpt_widgets.widgets.base import Panel, Scope, answers
 
 _BINS = 48
+_MOST_STOPS = 200
 _READ_AT_ONCE_BYTES = 16 * 2**20
 
 
@@ -48,6 +50,14 @@ class Distribution:
     max: float
     mean: float
     std: float
+    bad: str  # where the NaN and infinite values are, in words
+    stops: list[tuple[int, ...]]  # the elements that the jump buttons visit
+
+
+@dataclass
+class _Reading:
+    histogram: Histogram
+    bad: NonFinite | None
 
 
 class InspectorPanel(Panel):
@@ -72,15 +82,20 @@ class InspectorPanel(Panel):
     def histogram(self, key: str, dequantize: bool = False) -> Distribution | None:
         """None while a large tensor is read in the background."""
         record = self._record(key, dequantize)
-        job = "dequantized" if dequantize else "stored"
+        job = _job_name(dequantize)
         if record.nbytes <= _READ_AT_ONCE_BYTES:
             self.cancel_job(job)
             self._reading.pop(job, None)
-            return _histogram(record)
-        if self._reading.get(job) != key:
+        elif self._reading.get(job) != key:
             self._reading[job] = key
-            self.start_job(job, lambda progress: _histogram(record, progress))
-        return self.jobs[job].result
+            self.start_job(job, lambda progress: _read(record, progress))
+        if not (reading := self._result(key, dequantize)):
+            return None
+        (edges, counts, stats), bad = reading.histogram, reading.bad
+        figures = _fields_of(Distribution, stats._asdict())
+        return Distribution(
+            edges, counts, **figures, bad=bad.sentence if bad else "", stops=bad.stops(_MOST_STOPS) if bad else []
+        )
 
     @answers
     def read_again(self) -> None:
@@ -96,10 +111,21 @@ class InspectorPanel(Panel):
         index: list[int] | None = None,
         zoom: bool = False,
     ) -> Slice:
-        return read_slice(self._record(key, dequantize), axes, index, zoom=zoom)
+        record = self._record(key, dequantize)
+        if zoom:
+            return read_slice(record, axes, index, zoom=True)
+        reading = self._result(key, dequantize)
+        return read_slice(record, axes, index, bad=reading.bad if reading else None)
 
     def checkpoint_changed(self) -> None:
         self._reading.clear()
+
+    def _result(self, key: str, dequantize: bool) -> _Reading | None:
+        """A small tensor is read anew, since a live one may have changed. A large one is known once its job is done."""
+        record, job = self._record(key, dequantize), _job_name(dequantize)
+        if record.nbytes <= _READ_AT_ONCE_BYTES:
+            return _read(record)
+        return self.jobs[job].result if self._reading.get(job) == key else None
 
     def _record(self, key: str, dequantize: bool = False) -> TensorRecord:
         checkpoint = self.scope.checkpoint
@@ -110,9 +136,14 @@ class InspectorPanel(Panel):
         return checkpoint.records[key]
 
 
-def _histogram(record: TensorRecord, progress: Progress | None = None) -> Distribution:
+def _job_name(dequantize: bool) -> str:
+    return "dequantized" if dequantize else "stored"
+
+
+def _read(record: TensorRecord, progress: Progress | None = None) -> _Reading:
     histogram = value_histogram(record, _BINS, progress=progress)
-    return Distribution(histogram.edges, histogram.counts, **_fields_of(Distribution, histogram.stats._asdict()))
+    is_bad = histogram.stats.nan or histogram.stats.inf
+    return _Reading(histogram, locate_nonfinite(record, progress=progress) if is_bad else None)
 
 
 def _fields_of(record: type, values: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from ckpt_widgets.checks import check_dimensions
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Page, Panel, Scope, Table, Tone, answers
 from ckpt_widgets.widgets.base.panel import Request
-from ckpt_widgets.widgets.reading import ignored_facets
 
 _SAVED_CHECKS = 100  # views whose check of C indexing a saved page holds
 _CHECKED_AT_ONCE = 2000  # tensors; for more, the tab's badge waits until the tab is opened
@@ -78,7 +77,7 @@ class LayoutPanel(Panel):
     @answers
     def summary(self) -> Summary:
         layouts, dimensions = self._frames()
-        counts = self.scope.frame("layout", *ignored_facets(self.scope))["layout"].value_counts()
+        counts = self.scope.frame("layout")["layout"].value_counts()
         return Summary(
             sentence=summarize_layouts(layouts),
             blame=self._blame(layouts),
@@ -91,7 +90,7 @@ class LayoutPanel(Panel):
     @answers
     def rows(self, start: int, stop: int) -> Page[Layout]:
         """The selected tensors, the odd ones first."""
-        layouts = self._frames()[0][self.scope.mask(*ignored_facets(self.scope))]
+        layouts = self._frames()[0][self.scope.mask()]
         return Page.of(Layout, layouts.iloc[np.argsort(~_is_odd(layouts), kind="stable")], start, stop)
 
     @answers

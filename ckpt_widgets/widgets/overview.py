@@ -9,8 +9,10 @@ import pandas as pd
 
 from ckpt_widgets.analysis.metadata import metadata_frame
 from ckpt_widgets.analysis.summary import breakdown
+from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.wording import format_bytes
 from ckpt_widgets.widgets.base import FIRST_PAGE, Page, Panel, Table, Tone, View, answers, as_scope
+from ckpt_widgets.widgets.base.options import name_controls
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.static import table_html
 
@@ -64,12 +66,19 @@ class OverviewPanel(Panel):
             quantized=len(checkpoint.quantized),
             formats=list(dict.fromkeys(entry.format for entry in checkpoint.contents.files if entry.format)),
             files=len(checkpoint.contents.files),
-            problems=checkpoint.problems[:_MAX_PROBLEMS],
+            problems=[name_controls(problem) for problem in checkpoint.problems[:_MAX_PROBLEMS]],
         )
 
     @answers
     def files(self, start: int, stop: int) -> Page[FileRow]:
-        return Page.of(FileRow, self.scope.checkpoint.files, start, stop)
+        """The files, each with the number of the open group's tensors that it holds."""
+        checkpoint = self.scope.checkpoint
+        files = checkpoint.files
+        if len(files) == 1:
+            files = files.assign(tensors=len(checkpoint))
+        elif len(checkpoint.contents.groups) > 1 or checkpoint.group not in checkpoint.contents.groups:
+            files = files.assign(tensors=_tensors_by_file(checkpoint))
+        return Page.of(FileRow, files, start, stop)
 
     @answers
     def metadata(self, start: int, stop: int) -> Page[MetadataRow]:
@@ -101,11 +110,16 @@ class OverviewPanel(Panel):
         return metadata_frame(self.scope.checkpoint.meta)
 
 
+def _tensors_by_file(checkpoint: Checkpoint) -> list[int]:
+    counts = checkpoint.frame["file"].value_counts()
+    return [int(counts.get(file, 0)) for file in checkpoint.files["file"]]
+
+
 class Overview(View):
     """Parameters, tensors, bytes, files and metadata, with breakdowns by layer kind and by dtype."""
 
-    def __init__(self, source: Any, **options: Any) -> None:
-        self._panel = OverviewPanel(as_scope(source))
+    def __init__(self, source: Any, *, group: str | None = None, **options: Any) -> None:
+        self._panel = OverviewPanel(as_scope(source, group))
         super().__init__([self._panel], **options)
 
     @property

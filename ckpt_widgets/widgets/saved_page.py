@@ -12,6 +12,7 @@ from typing import Any
 import pandas as pd
 
 from ckpt_widgets.analysis.modules import separator_of
+from ckpt_widgets.analysis.summary import mask_rows
 from ckpt_widgets.core.columns import number_values
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.widgets.base import Panel, View
@@ -56,7 +57,7 @@ def save_page(view: View, file: Path) -> None:
             scope.filters = filters
     page = _PAGE.format(
         policy=_POLICY,
-        title=escape(encode(scope.checkpoint.name, [])),
+        title=escape(encode(f"{scope.checkpoint.name} [{scope.checkpoint.group}]", [])),
         summary=summary,
         # As base64, no key can be read as markup.
         saved=b64encode(gzip.compress(saved.encode(), 6, mtime=0)).decode(),
@@ -79,7 +80,6 @@ def _contents(view: View) -> dict[str, Any]:
     tabs = [panel.name for panel, requests in asked if requests]
     recording = record_replies(asked)
     state = view._describe(0)
-    state["header"]["groups"] = []
     state["panels"] = [
         {**panel, "revision": 0, "jobs": {}, "title": panel["title"] if panel["name"] in tabs else ""}
         for panel in state["panels"]
@@ -101,7 +101,9 @@ def _tensors(view: View) -> dict[str, Any]:
     """The frame, as its distinct rows and a code for each key."""
     checkpoint = view.checkpoint
     frame, records = checkpoint.frame, checkpoint.records.values()
+    masks = set(mask_rows(frame))
     columns = {name: frame[name].tolist() for name in frame} | {
+        "is_mask": [row in masks for row in range(len(frame))],
         "offset": [record.offset for record in records],
         "native_name": [record.native_name for record in records],
         "true_shape": [weight.shape if (weight := checkpoint.quantized.get(key)) else None for key in checkpoint],

@@ -61,8 +61,8 @@ class ShapeHistogram(View):
 
     rank_by = traitlets.Enum(["count", "nbytes"], "count")
 
-    def __init__(self, source: Any, **options: Any) -> None:
-        self._panel = ShapesPanel(as_scope(source))
+    def __init__(self, source: Any, *, group: str | None = None, **options: Any) -> None:
+        self._panel = ShapesPanel(as_scope(source, group))
         super().__init__([self._panel], **options)
 
     @property

@@ -30,6 +30,7 @@ _STATIC_LINES = 30
 class TreeRow:
     address: Address  # with `path`, which shows that the address still means the same, it names the node
     path: str
+    example: str  # a real key or module path, where `path` is folded
     parent: int  # the parent's line, or -1
     label: str
     key: str | None  # set for a single tensor
@@ -84,6 +85,7 @@ class TreePanel(Panel):
         self._trees: dict[tuple[Filter, ...], tuple[object, Tree]] = {}
         self._is_arranged = False  # by the user, whose open rows must then outlive a new folding
         self._focus: tuple[int, Address] = (0, ())
+        self._inspected: str | None = None
 
     @property
     def tree(self) -> Tree:
@@ -115,15 +117,13 @@ class TreePanel(Panel):
         tree, badges = self.tree, self.badges()
         outline = Outline(tree, self.sort_by, descending=self.descending)
         moves, address = self._focus
-        picked = self.scope.filters.get("module")
-        is_tensor = picked and picked.value in self.scope.checkpoint and np.count_nonzero(picked.mask) == 1
         return TreePage(
             total=outline.total,
             start=start,
             rows=[describe_line(line, badges) for line in outline.lines(start, stop)],
             params=tree.params.sum(),
             focus=(moves, outline.line_of(address) if address else None),
-            key=picked.value if picked and is_tensor else None,
+            key=self._inspected,
         )
 
     @answers
@@ -152,11 +152,11 @@ class TreePanel(Panel):
 
     @answers
     def pick(self, address: list[int], path: str, reveal: bool = False) -> None:
-        """Select a node and open it. Picking the selected one lets go of it, and closes it."""
+        """Show a tensor, or select a module and open it. Picking the selected module lets go of it, and closes it."""
         if not (found := self._find(address, path)):
             return
         (siblings, node), self._is_arranged = found, True
-        if "module" in self.scope.filters and self.scope.filters["module"].value == path:
+        if node.key is None and "module" in self.scope.filters and self.scope.filters["module"].value == path:
             siblings.open.discard(address[-1])
             self.scope.clear("module")
             return
@@ -165,18 +165,28 @@ class TreePanel(Panel):
             if branches and (below := branches[child].children):
                 branches.open.add(child)
                 branches = below
-        self._select(node, tuple(address) if reveal else ())
+        if reveal:
+            self._focus = self._focus[0] + 1, tuple(address)
+        if node.key is None:
+            self._select(node)
+        self.inspect(node.key)
+
+    @answers
+    def inspect(self, key: str | None) -> None:
+        """Open the inspector on a tensor, or close it. This filters nothing."""
+        self._inspected = key
+        self.changed()
 
     @answers
     def reveal(self, key: str) -> None:
-        """Select a tensor and scroll to it, dropping the filters if they hide it."""
+        """Show a tensor and scroll to it, dropping the filters if they hide it."""
         if key not in self.scope.checkpoint:
             raise UnknownKeyError(f"The group {self.scope.checkpoint.group} has no tensor {key!r}.")
         if key not in self.scope.frame("module").index:
             self.scope.clear()
         address = open_to(self.tree, self.tree.keys.index(key))
         self._focus, self._is_arranged = (self._focus[0] + 1, address), True
-        self.scope.select("module", key, [key], key)
+        self.inspect(key)
 
     def first_screen(self) -> Iterable[Request]:
         return [("rows", FIRST_PAGE), ("icicle", {})]
@@ -217,13 +227,12 @@ class TreePanel(Panel):
             rows.append(("…", "", "", "", ""))
         return table_html(["Module", "Shape", "Tensors", "Parameters", "Size"], rows)
 
-    def _select(self, node: Node, focus: Address) -> None:
+    def _select(self, node: Node) -> None:
         if self.scope.active("module"):
             chosen = node.holds(self.scope.checkpoint.frame.index.tolist())
         else:
             chosen = np.zeros(len(self.tree.keys), bool)
             chosen[node.rows] = True
-        self._focus = self._focus[0] + bool(focus), focus
         self.scope.select("module", node.path, chosen, node.path)
 
     def _find(self, address: list[int], path: str) -> tuple[Branches, Node] | None:
@@ -248,8 +257,8 @@ class ParameterTree(View):
     descending = traitlets.Bool(False)
     fold = traitlets.Bool(True)
 
-    def __init__(self, source: Any, **options: Any) -> None:
-        scope = as_scope(source)
+    def __init__(self, source: Any, *, group: str | None = None, **options: Any) -> None:
+        scope = as_scope(source, group)
         super().__init__([TreePanel(scope), InspectorPanel(scope)], **options)
 
     @property
@@ -265,6 +274,7 @@ def describe_line(line: Line, badges: list[tuple[Badge, np.ndarray]]) -> TreeRow
     return TreeRow(
         address=line.address,
         path=node.path,
+        example=node.example,
         parent=line.parent,
         label=node.label,
         key=node.key,

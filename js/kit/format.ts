@@ -19,8 +19,26 @@ export function formatNumber(value: number | null | undefined, digits = 4): stri
   if (value === null || value === undefined) return "–";
   if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "Inf" : "-Inf";
   const size = Math.abs(value);
+  if (Number.isInteger(value) && size < 10 ** digits) return String(value);
   if (size !== 0 && (size < 1e-3 || size >= 1e6)) return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
   return String(Number.isInteger(value) ? value : Number(value.toPrecision(digits)));
+}
+
+/** One element of a tensor, with the digits that tell it from every other value of its type. */
+export function formatValue(value: number): string {
+  if (!Number.isFinite(value)) return formatNumber(value);
+  if (Number.isSafeInteger(value)) return String(value);
+  const readBack = Math.fround(value) === value ? Math.fround : Number;
+  let digits = 1;
+  while (digits < 17 && readBack(Number(value.toPrecision(digits))) !== value) digits += 1;
+  return formatNumber(value, digits);
+}
+
+/** The fewest digits, from 3 up, with which two different numbers read differently. */
+export function digitsToTell(low: number, high: number): number {
+  let digits = 3;
+  while (low < high && digits < 17 && formatNumber(low, digits) === formatNumber(high, digits)) digits += 1;
+  return digits;
 }
 
 /** `counted(2, "tensor")` is "2 tensors". */

@@ -1,6 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
-import { formatNumber } from "./format";
+import { digitsToTell, formatNumber } from "./format";
 import { useShell } from "./shell";
 import { Tooltip, token, useWidth } from "./surface";
 
@@ -13,6 +13,8 @@ const RAMPS = {
 };
 const STEPS: Record<string, Cell> = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 const GAPS_FROM_PIXELS = 9;
+const RING_PIXELS = 5;
+const MOST_RINGS = 64;
 
 interface HeatmapProps {
   label: string;
@@ -95,7 +97,11 @@ interface ColorBarProps {
   format?(value: number): string;
 }
 
-export function ColorBar({ domain, scale = "sequential", format = (value) => formatNumber(value, 3) }: ColorBarProps) {
+export function ColorBar({
+  domain,
+  scale = "sequential",
+  format = (value) => formatNumber(value, digitsToTell(...domain)),
+}: ColorBarProps) {
   const stops = RAMPS[scale].map((name) => `var(${name})`).join();
   return (
     <span class="color-bar">
@@ -133,8 +139,29 @@ function draw(canvas: HTMLCanvasElement, props: HeatmapProps, width: number): vo
   const context = canvas.getContext("2d") as CanvasRenderingContext2D;
   context.imageSmoothingEnabled = false;
   context.drawImage(cells, 0, 0, canvas.width, canvas.height);
-  if (Math.min(width / columns, height / rows) < GAPS_FROM_PIXELS) return;
+  if (Math.min(width / columns, height / rows) < GAPS_FROM_PIXELS) {
+    ringBadCells(canvas, props);
+    return;
+  }
   for (let row = 1; row < rows; row++) context.clearRect(0, Math.round((row * canvas.height) / rows), canvas.width, 1);
   for (let at = 1; at < columns; at++)
     context.clearRect(Math.round((at * canvas.width) / columns), 0, 1, canvas.height);
+}
+
+/** A few bad cells of a pixel or two would go unseen, so each gets a ring. Many show by themselves. */
+function ringBadCells(canvas: HTMLCanvasElement, { values, rows, columns, paint }: HeatmapProps): void {
+  const bad: number[] = [];
+  for (let index = 0; index < rows * columns; index++) {
+    if (!Number.isFinite(values[index]) && !paint?.(index) && bad.push(index) > MOST_RINGS) return;
+  }
+  const context = canvas.getContext("2d") as CanvasRenderingContext2D;
+  context.lineWidth = 1.5 * devicePixelRatio;
+  for (const index of bad) {
+    const x = (((index % columns) + 0.5) * canvas.width) / columns;
+    const y = ((Math.floor(index / columns) + 0.5) * canvas.height) / rows;
+    context.strokeStyle = token(canvas, Number.isNaN(values[index]) ? "--nan" : "--inf");
+    context.beginPath();
+    context.arc(x, y, RING_PIXELS * devicePixelRatio, 0, 2 * Math.PI);
+    context.stroke();
+  }
 }

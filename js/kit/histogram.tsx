@@ -1,5 +1,5 @@
 import { useState } from "preact/hooks";
-import { counted, formatNumber } from "./format";
+import { counted, digitsToTell, formatNumber } from "./format";
 import { Tooltip, useWidth } from "./surface";
 
 interface HistogramProps {
@@ -17,6 +17,7 @@ export function Histogram({ label, counts, edges, log = false, height = 72 }: Hi
   const heights = Array.from(counts, (count) => (log ? Math.log1p(count) : count));
   const tallest = Math.max(...heights) || 1;
   const [low, high] = [edges[0], edges[counts.length]];
+  const digits = digitsToTell(low, edges[1]);
   const zero = -low / (high - low);
   return (
     <div class="histogram" ref={ref}>
@@ -34,17 +35,17 @@ export function Histogram({ label, counts, edges, log = false, height = 72 }: Hi
         ))}
       </div>
       <div class="axis">
-        <span>{formatNumber(low, 3)}</span>
+        <span>{formatNumber(low, digits)}</span>
         {zero > 0.2 && zero < 0.8 && (
           <span class="axis-zero" style={{ left: `${zero * 100}%` }}>
             0
           </span>
         )}
-        <span>{formatNumber(high, 3)}</span>
+        <span>{formatNumber(high, digits)}</span>
       </div>
       {hovered >= 0 && hovered < counts.length && (
         <Tooltip x={((hovered + 0.5) / counts.length) * width} y={0} width={width}>
-          {formatNumber(edges[hovered], 3)} to {formatNumber(edges[hovered + 1], 3)}:{" "}
+          {formatNumber(edges[hovered], digits)} to {formatNumber(edges[hovered + 1], digits)}:{" "}
           <b>{counted(counts[hovered], "value")}</b>
         </Tooltip>
       )}

@@ -2,6 +2,7 @@
 export * from "./controls";
 export * from "./data";
 export * from "./format";
+export * from "./goto";
 export * from "./heatmap";
 export * from "./histogram";
 export * from "./shell";

@@ -92,7 +92,9 @@ export function Table<Row>(props: TableProps<Row>) {
   const drawRow = (index: number) => {
     const row = rows.at(index);
     const nesting = row && props.nesting?.(row);
-    const choose = () => {
+    const choose = (event: MouseEvent) => {
+      // The second click of a double click would undo the first, or hit a row that has moved.
+      if (event.detail > 1) return;
       setCursor(index);
       if (row) onSelect?.(row, index);
     };

@@ -24,6 +24,7 @@ export interface Totals {
   nbytes: number;
   tied: number;
   unit: string;
+  masks: number;
 }
 
 export interface Chip {

@@ -29,6 +29,8 @@ export interface Distribution {
   max: number;
   mean: number;
   std: number;
+  bad: string;
+  stops: number[][];
 }
 
 export interface Slice {
@@ -38,6 +40,8 @@ export interface Slice {
   index: number[];
   steps: [number, number];
   domain: [number, number];
+  shifts: ArrayLike<number>;
+  digits: string[];
 }
 
 declare global {

@@ -27,6 +27,7 @@ export interface Page<Row> {
 export interface TreeRow {
   address: number[];
   path: string;
+  example: string;
   parent: number;
   label: string;
   key: string | null;
@@ -60,6 +61,7 @@ declare global {
     "tree.cancel_job": { params: { name: string }; reply: null };
     "tree.expand": { params: { everything: boolean }; reply: null };
     "tree.icicle": { params: Record<string, never>; reply: Cell[] };
+    "tree.inspect": { params: { key: string | null }; reply: null };
     "tree.pick": { params: { address: number[]; path: string; reveal?: boolean }; reply: null };
     "tree.reveal": { params: { key: string }; reply: null };
     "tree.rows": { params: { start: number; stop: number }; reply: TreePage };

@@ -66,6 +66,7 @@ export class SavedOutline {
         ...line,
         label: tensor.key,
         path: tensor.key,
+        example: tensor.key,
         badges: this.badges.get(tensor.key) ?? [],
       }))
       .sort((a, b) => naturally(a.key, b.key))

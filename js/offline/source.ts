@@ -52,6 +52,7 @@ export class SavedSource implements DataSource {
   private readonly filters = new Map<string, Filter>();
   private readonly listeners = new Set<() => void>();
   private focus = { moves: 0, path: "" };
+  private inspected: string | null = null;
 
   constructor({ state, bundles, recording, tensors }: Saved) {
     this.state = state;
@@ -109,9 +110,9 @@ export class SavedSource implements DataSource {
       const { sort_by, descending } = this.settings("tree");
       const shown = this.selection("module");
       const lines = this.outline.lines(this.isNarrowed() ? shown : null, sort_by as string, descending as boolean);
-      const [picked, line] = [this.picked(), lines.findIndex(({ path }) => path === this.focus.path)];
+      const line = lines.findIndex(({ path }) => path === this.focus.path);
       const focus: [number, number | null] = [this.focus.moves, line < 0 ? null : line];
-      return { ...page(lines, span), params: sum(shown).params, focus, key: this.byKey.has(picked) ? picked : null };
+      return { ...page(lines, span), params: sum(shown).params, focus, key: this.inspected };
     },
     "tree.icicle": () => (this.isNarrowed() ? [] : this.saved("tree.icicle")),
     "inspector.facts": ({ key }) => this.byKey.get(key),
@@ -146,12 +147,15 @@ export class SavedSource implements DataSource {
       for (const { line } of way.filter(({ line }) => line.open !== null))
         line.open = line.path !== this.picked() || line.path !== path;
       if (reveal) this.focus = { moves: this.focus.moves + 1, path };
-      this.pickModule(path, ({ key }) => keys.has(key));
+      this.inspected = (way.length ? way[way.length - 1].line.key : path) ?? null;
+      if (this.inspected === null) this.pickModule(path, ({ key }) => keys.has(key));
+    },
+    "tree.inspect": ({ key }) => {
+      this.inspected = key;
     },
     "tree.reveal": ({ key }) => {
-      this.filters.delete("module");
       this.focus = { moves: this.focus.moves + 1, path: key };
-      this.pickModule(key, (tensor) => tensor.key === key);
+      this.inspected = key;
     },
   };
 
@@ -201,8 +205,15 @@ export class SavedSource implements DataSource {
   private publish(): void {
     const { header, panels } = this.state;
     const version = this.state.version + 1;
+    // As in the kernel, a picked module gives way to filters that match only outside it.
+    if (!this.selection().length && this.selection("module").length) this.filters.delete("module");
     const chosen = this.selection();
-    const selected = { ...header.whole, ...sum(chosen), tied: chosen.filter((tensor) => tensor.isCopy).length };
+    const selected = {
+      ...header.whole,
+      ...sum(chosen),
+      masks: sum(chosen.filter((tensor) => tensor.is_mask)).params,
+      tied: chosen.filter((tensor) => tensor.isCopy).length,
+    };
     const filters = Array.from(this.filters, ([facet, { label, value }]) => ({ facet, label, value }));
     this.state = {
       ...this.state,

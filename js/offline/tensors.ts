@@ -42,13 +42,29 @@ export function ranked(tensors: Tensor[], nameOf: (tensor: Tensor) => string, by
 
 export const naturally = new Intl.Collator("en", { numeric: true }).compare;
 
+const PYTHON_ONLY: Record<string, string> = { "\\A": "^", "\\Z": "$", "\\z": "$", "(?P<": "(?<", "(?i:": "(?:" };
+
+/** A test by a pattern in Python's spelling. Case is ignored anyway, so `(?i)` is dropped. */
+function asRegex(pattern: string): (key: string) => boolean {
+  const spelled = pattern.replace(/\\.|\(\?[aimsu]+\)|\(\?P=(\w+)\)|\(\?P<|\(\?i:/g, (sign, group) => {
+    if (group) return `\\k<${group}>`;
+    return PYTHON_ONLY[sign] ?? (sign.startsWith("(") ? "" : sign);
+  });
+  try {
+    const compiled = new RegExp(spelled, "i");
+    return (key) => compiled.test(key);
+  } catch {
+    throw new Error(`'${pattern}' is not a valid pattern. Correct it, or search as text.`);
+  }
+}
+
 /** The test of a key, by the rules of ckpt_widgets/analysis/search.py. */
 export function matcher(query: string, mode: string, keys: string[]): (key: string) => boolean {
   const words = query.toLowerCase().split(/\s+/);
   const asText = (key: string) => words.every((word) => key.toLowerCase().includes(word));
-  const asRegex = (pattern: string) => RegExp.prototype.test.bind(new RegExp(pattern, "i"));
   if (mode === "text" || (mode === "auto" && keys.some(asText))) return asText;
-  if (mode === "auto" && /^\/.+\/$/.test(query)) return asRegex(query.slice(1, -1));
+  const isQuoted = /^\/.+\/$/.test(query) && (mode === "auto" || (mode === "regex" && !keys.some(asRegex(query))));
+  if (isQuoted) return asRegex(query.slice(1, -1));
   if (mode === "regex" || (mode === "auto" && /[\\^$|(+{]/.test(query))) return asRegex(query);
   if (mode === "auto" && !/[*?[]/.test(query)) return asText;
   const body = query.replace(/\[!?[^\]]+\]|\W/g, (sign) => {

@@ -45,7 +45,13 @@ function Overview() {
         </div>
       )}
       <div class="stats">
-        <Stat label={selected.unit[0].toUpperCase() + selected.unit.slice(1)} detail={formatInteger(selected.params)}>
+        <Stat
+          label={selected.unit[0].toUpperCase() + selected.unit.slice(1)}
+          detail={
+            formatInteger(selected.params) +
+            (selected.masks ? `, of which ${formatCount(selected.masks)} are masks` : "")
+          }
+        >
           {formatCount(selected.params)}
         </Stat>
         <Stat label="Tensors" detail={notes.filter(Boolean).join(" · ") || counted(summary.dtype.length, "dtype")}>
@@ -98,6 +104,7 @@ function Breakdown({ by, title, parts }: { by: "kind" | "dtype"; title: string; 
 
 function Files() {
   const call = useCall();
+  const { groups } = useShell().state.header;
   const picked = useFilter<string>("file");
   const rows = useRows("overview.files");
   const format = ({ error, format }: FileRow) =>
@@ -128,7 +135,12 @@ function Files() {
             ),
           },
           { title: "Format", width: 78, cell: format },
-          { title: "Tensors", width: 52, align: "right", cell: ({ tensors }) => formatInteger(tensors) },
+          {
+            title: groups.length > 1 ? "In group" : "Tensors",
+            width: 56,
+            align: "right",
+            cell: ({ tensors }) => formatInteger(tensors),
+          },
           { title: "Size", width: 58, align: "right", cell: ({ nbytes }) => formatBytes(nbytes) },
         ]}
       />

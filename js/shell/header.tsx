@@ -1,5 +1,6 @@
 import {
   ask,
+  Badge,
   Button,
   counted,
   formatBytes,
@@ -27,33 +28,37 @@ const MODES = [
 ] as const;
 
 export function Header() {
-  const { header, searchable } = useShell().state;
+  const { state, source } = useShell();
+  const { header, searchable } = state;
   const call = useCall();
   const backend = useFilter<string>("backend") ?? "";
   const { whole, groups, backends } = header;
   const [, folder, file] = withoutHubCache(header.name).match(/^(.*[/\\])([^/\\]+[/\\]?)$/s) ?? ["", "", header.name];
+  const hasGroupMenu = searchable && groups.length > 1 && source.connection !== "saved";
   const pickBackend = (value: string) =>
     value
       ? value !== backend && call("header.pick", { column: "backend", value })
       : call("header.clear", { facets: ["backend"] });
   return (
     <div class="header">
-      <div class="row">
+      <div class="row wrap header-top">
         <div class="title" title={header.name}>
           <span class="title-folder muted">
             <bdi>{folder}</bdi>
           </span>
           <b class="clip">{file}</b>
         </div>
+        {groups.length > 1 && !hasGroupMenu && <Badge tone="info">group: {header.group}</Badge>}
         <span class="totals muted">
-          <b>{formatCount(whole.params)}</b> {whole.unit} · <b>{formatInteger(whole.tensors)}</b>{" "}
+          <b>{formatCount(whole.params)}</b> {whole.unit}
+          {whole.masks > 0 && ` (${formatCount(whole.masks)} are masks)`} · <b>{formatInteger(whole.tensors)}</b>{" "}
           {whole.tensors === 1 ? "tensor" : "tensors"} · <b>{formatBytes(whole.nbytes)}</b>
         </span>
       </div>
       {searchable && (
         <div class="row wrap">
           <SearchBox />
-          {groups.length > 1 && (
+          {hasGroupMenu && (
             <Select
               label="Group"
               value={header.group}

@@ -38,7 +38,9 @@ export function Icicle({ picked, children }: { picked?: string; children: Compon
               "--color": cell.kind ? kindColor(cell.kind) : "var(--border-strong)",
             }}
             onPointerEnter={() => setHovered(cell)}
-            onClick={() => call("tree.pick", { address: cell.address, path: cell.path, reveal: true })}
+            onClick={(event) =>
+              event.detail < 2 && call("tree.pick", { address: cell.address, path: cell.path, reveal: true })
+            }
           >
             {cell.width * width > LABEL_FROM_PIXELS && cell.label + (cell.repeats > 1 ? ` ×${cell.repeats}` : "")}
           </span>

@@ -52,7 +52,8 @@ function Tree() {
     } else if (event.key === "ArrowLeft") {
       if (row.open) toggle(row);
       else if (row.parent >= 0) setMoveTo({ index: row.parent });
-    } else if (event.key === "c" && !event.altKey) copyText(row.path);
+    } else if (event.key === "c" && !event.altKey) copyText(row.example);
+    else if (event.key === "Escape" && key !== null) call("tree.inspect", { key: null });
     else if (event.key === "Escape" && picked !== undefined) call("header.clear", { facets: ["module"] });
     else return false;
     return true;
@@ -62,7 +63,7 @@ function Tree() {
   const isWide = width - (isBeside ? INSPECTOR_WIDTH : 0) >= ALL_COLUMNS_FROM;
   return (
     <div class="stack tree" ref={frame}>
-      <Icicle picked={picked}>
+      <Icicle picked={key ?? picked}>
         {!isSaved && (
           <Button variant="quiet" pressed={fold} title="Show equal blocks as one row" onClick={() => setFold(!fold)}>
             Fold repeats
@@ -84,7 +85,7 @@ function Tree() {
           sort={{ by, descending }}
           onSort={(sort) => call("tree.sort", { ...sort })}
           nesting={(row) => ({ level: row.address.length, expanded: row.open ?? undefined })}
-          isSelected={(row) => row.path === picked}
+          isSelected={(row) => (row.key === null ? row.path === picked : row.key === key)}
           onSelect={({ address, path }) => call("tree.pick", { address, path })}
           onKey={onKey}
           moveTo={moveTo}
@@ -166,7 +167,10 @@ function Name({ row, withShape, onToggle }: { row: TreeRow; withShape: boolean; 
         {badges.slice(1)}
       </span>
       <span class="tree-copy">
-        <CopyButton text={row.path} title={row.key === null ? "Copy path" : "Copy key"} />
+        <CopyButton
+          text={row.example}
+          title={`Copy ${row.example === row.path ? "" : "the first "}${row.shape ? "key" : "path"}`}
+        />
       </span>
       {withShape && <Shape row={row} />}
     </div>

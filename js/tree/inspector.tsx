@@ -1,17 +1,20 @@
 import {
-  Badge,
   Button,
   CopyButton,
   counted,
+  digitsToTell,
   Facts,
   formatBytes,
   formatInteger,
   formatNumber,
   formatPercent,
   formatShape,
+  formatValue,
   Histogram,
   JobProgress,
+  Notice,
   Pending,
+  type Query,
   Section,
   Segmented,
   useCall,
@@ -21,8 +24,8 @@ import {
 } from "@kit";
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
-import type { TensorFacts } from "../messages/inspector.generated";
-import { SliceMap, type Subject } from "./slice";
+import type { Distribution, TensorFacts } from "../messages/inspector.generated";
+import { SliceMap, type Subject, type Wanted } from "./slice";
 
 export function Inspector({ tensorKey: key }: { tensorKey: string }) {
   const { panels, showTensor, source } = useShell();
@@ -80,7 +83,7 @@ export function Inspector({ tensorKey: key }: { tensorKey: string }) {
           variant="quiet"
           icon="close"
           title="Close the inspector"
-          onClick={() => call("header.clear", { facets: ["module"] })}
+          onClick={() => call("tree.inspect", { key: null })}
         />
       </div>
       {facts ? <Facts facts={listed(facts).filter(([, value]) => value)} /> : <Pending query={query} />}
@@ -101,10 +104,11 @@ export function Inspector({ tensorKey: key }: { tensorKey: string }) {
         <span class="muted">{isSaved ? "A saved page holds no values." : "This tensor holds no values."}</span>
       )}
       {facts?.has_values && !isSaved && (
-        <div class="columns" key={dequantize}>
-          <Values subject={{ key, dequantize }} />
-          <SliceMap subject={{ key, dequantize }} shape={(dequantize && facts.true_shape) || facts.shape} />
-        </div>
+        <Contents
+          key={dequantize}
+          subject={{ key, dequantize }}
+          shape={(dequantize && facts.true_shape) || facts.shape}
+        />
       )}
       {!isSaved &&
         Object.entries(panels).map(
@@ -114,8 +118,31 @@ export function Inspector({ tensorKey: key }: { tensorKey: string }) {
   );
 }
 
-function Values({ subject }: { subject: Subject }) {
-  const query = useQuery("inspector.histogram", { ...subject });
+function Contents({ subject, shape }: { subject: Subject; shape: number[] }) {
+  const query = useQuery("inspector.histogram", subject);
+  const [wanted, setWanted] = useState<Wanted>({});
+  const { bad = "", stops = [] } = query.data ?? {};
+  const at = wanted.zoom ? stops.findIndex((stop) => stop.join() === wanted.index?.join()) : -1;
+  const jump = () => setWanted({ axes: wanted.axes, index: stops[(at + 1) % stops.length], zoom: true });
+  return (
+    <>
+      {bad && (
+        <Notice tone="error">
+          <div class="row">
+            <span class="grow">{bad}</span>
+            <Button onClick={jump}>{stops.length === 1 ? "Go to it" : at < 0 ? "Go to the first" : "Next"}</Button>
+          </div>
+        </Notice>
+      )}
+      <div class="columns">
+        <SliceMap {...{ subject, shape, wanted, setWanted }} />
+        <Values subject={subject} query={query} />
+      </div>
+    </>
+  );
+}
+
+function Values({ subject, query }: { subject: Subject; query: Query<Distribution | null> }) {
   const job = useJob("inspector", subject.dequantize ? "dequantized" : "stored");
   const call = useCall();
   const [log, setLog] = useState(false);
@@ -136,14 +163,11 @@ function Values({ subject }: { subject: Subject }) {
     );
   }
   const actions = (
-    <>
-      {values.nan > 0 && <Badge tone="error">{formatInteger(values.nan)} NaN</Badge>}
-      {values.inf > 0 && <Badge tone="error">{formatInteger(values.inf)} Inf</Badge>}
-      <Button variant="quiet" pressed={log} title="Logarithmic counts" onClick={() => setLog(!log)}>
-        Log
-      </Button>
-    </>
+    <Button variant="quiet" pressed={log} title="Logarithmic counts" onClick={() => setLog(!log)}>
+      Log
+    </Button>
   );
+  const digits = digitsToTell(values.min, values.max);
   const zeros = formatPercent(values.zero / (values.finite + values.nan + values.inf));
   return (
     <Section title="Values" actions={actions}>
@@ -154,7 +178,7 @@ function Values({ subject }: { subject: Subject }) {
         {(["min", "max", "mean", "std"] as const).map((name) => (
           <div key={name}>
             <div class="muted">{name}</div>
-            {formatNumber(values[name], 3)}
+            <span title={formatValue(values[name])}>{formatNumber(values[name], name === "std" ? 3 : digits)}</span>
           </div>
         ))}
         <div>

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-import traitlets
-
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.widgets.base.jobs import Job, JobStatus
+from ckpt_widgets.widgets.base.options import Options
 from ckpt_widgets.widgets.base.scope import Scope
 from ckpt_widgets.widgets.base.wire import Tone, describe_error
 
@@ -33,7 +32,7 @@ class PanelState:
     jobs: dict[str, JobStatus]
 
 
-class Panel(traitlets.HasTraits):
+class Panel(Options):
     """Answers requests, under the scope's lock. Traits tagged `sync=True` are settings that the browser shares."""
 
     name: ClassVar[str]

@@ -76,6 +76,9 @@ class Scope:
         """Set a facet's filter to some keys, or to a boolean mask. It shows as a chip that reads `label`."""
         with self.lock:
             self.filters[facet] = Filter(label, value, self._as_mask(chosen))
+            # The tree lists matches outside the picked module. Where those are all there are, the user has moved on.
+            if facet != "module" and not self.mask().any() and self.mask("module").any():
+                del self.filters["module"]
             self._filters_changed()
 
     def clear(self, *facets: str) -> None:

@@ -13,9 +13,9 @@ _MAX_CELL_CHARACTERS = 300
 
 def headline(checkpoint: Checkpoint) -> str:
     whole = totals(checkpoint.frame)
-    sizes = (
-        f"{format_count(whole.params)} {whole.unit}, {counted(whole.tensors, 'tensor')}, {format_bytes(whole.nbytes)}"
-    )
+    masks = f" ({format_count(whole.masks)} of them are masks)" if whole.masks else ""
+    params = f"{format_count(whole.params)} {whole.unit}{masks}"
+    sizes = f"{params}, {counted(whole.tensors, 'tensor')}, {format_bytes(whole.nbytes)}"
     return encode(f"{checkpoint.name} [{checkpoint.group}]: {sizes}", [])
 
 

@@ -13,6 +13,7 @@ from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.widgets.base.bundles import bundle
 from ckpt_widgets.widgets.base.header import HeaderPanel, HeaderState
+from ckpt_widgets.widgets.base.options import Options
 from ckpt_widgets.widgets.base.panel import Panel, PanelState, Request
 from ckpt_widgets.widgets.base.scope import Scope
 from ckpt_widgets.widgets.base.static import headline, headline_html
@@ -29,12 +30,16 @@ class ViewState:
     panels: list[PanelState]
 
 
-def as_scope(source: Any) -> Scope:
+def as_scope(source: Any, group: str | None = None) -> Scope:
     """Another widget's scope, which links the two, or a new one on any source that `Checkpoint` takes."""
-    return source._scope if isinstance(source, View) else Scope(as_checkpoint(source))
+    if not isinstance(source, View):
+        return Scope(as_checkpoint(source) if group is None else Checkpoint(source, group))
+    if group is not None:
+        source._scope.open_group(group)
+    return source._scope
 
 
-class View(anywidget.AnyWidget):
+class View(Options, anywidget.AnyWidget):
     """One widget model for any number of panels. With several, it shows them as tabs."""
 
     _esm = traitlets.Unicode().tag(sync=True)
@@ -44,6 +49,14 @@ class View(anywidget.AnyWidget):
     _panels: dict[str, Panel] = {}  # noqa: RUF012 - so that close() works on a widget whose source did not open
 
     def __init__(self, panels: Sequence[Panel], *, searchable: bool = True, **options: Any) -> None:
+        try:
+            self._set_up(panels, searchable, options)
+        except Exception:
+            for panel in panels:  # some have started to scan, or joined another widget's scope
+                panel.close()
+            raise
+
+    def _set_up(self, panels: Sequence[Panel], searchable: bool, options: dict[str, Any]) -> None:
         if unknown := [name for name in options if name.startswith("_") or not hasattr(type(self), name)]:
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}")
         self._scope, self._is_searchable = panels[0].scope, searchable

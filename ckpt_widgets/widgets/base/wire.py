@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.widgets.base.options import name_controls
 
 FIRST_PAGE = {"start": 0, "stop": 80}  # the rows that `useRows` asks for first
 _SENT_AS_THEY_ARE = ("uint8", "int32", "uint32", "float32", "float64")
@@ -81,7 +82,7 @@ def encode(value: Any, buffers: list[bytes]) -> Any:
 def describe_error(error: BaseException) -> str:
     """The text that the widget shows. An error that we did not raise on purpose is logged with its traceback."""
     if isinstance(error, CheckpointError):
-        return encode(str(error), [])
+        return encode(name_controls(str(error)), [])
     logging.getLogger("ckpt_widgets").debug("A request failed.", exc_info=error)
     return encode(f"{type(error).__name__}: {error}", [])
 
