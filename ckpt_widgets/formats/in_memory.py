@@ -1,7 +1,7 @@
 """Live tensors as records. A framework is recognized only once the user has imported it."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -51,7 +51,7 @@ class LiveTensors:
         self._whole: dict[Hashable, tuple[object, TensorRecord]] = {}
 
     def record(self, value: Any) -> TensorRecord | None:
-        """The record of a torch, Paddle or numpy tensor; None for anything else."""
+        """The record of a torch, Paddle, JAX or numpy tensor, or of a Keras or Flax variable; else None."""
         torch, paddle = sys.modules.get("torch"), sys.modules.get("paddle")
         if torch and isinstance(value, torch.Tensor):
             return self._torch_record(value)
@@ -61,7 +61,25 @@ class LiveTensors:
         if paddle and isinstance(value, paddle.Tensor):
             return self._once(value, _paddle_record(value))
         self.has_hidden_weights |= bool(torch and isinstance(value, torch.ScriptObject))
-        return None
+        return self._foreign_record(value)
+
+    def _foreign_record(self, value: Any) -> TensorRecord | None:
+        if _is_a(value, "keras", "Variable"):
+            read, backend = value.numpy, "keras"
+        elif _is_a(value, "flax.nnx", "Variable") and hasattr(value.get_value(), "dtype"):
+            if _is_a(value.get_value(), "jax", "ShapeDtypeStruct"):
+                return self._foreign_record(value.get_value())
+            read, backend = value.get_value, "flax"
+        elif _is_a(value, "jax", "Array") or _is_a(value, "jax", "ShapeDtypeStruct"):
+            read, backend = partial(np.asarray, value), "flax"
+        else:
+            return None
+        dtype, shape = str(value.dtype), tuple(value.shape)
+        if dtype not in dtypes.NUMPY:  # the key of a random generator
+            return None
+        if _is_a(value, "jax", "ShapeDtypeStruct"):
+            return TensorRecord(dtype, shape, backend=backend)
+        return self._once(value, computed_record(partial(_array_from, read), dtype, shape, backend=backend))
 
     def _once(self, value: object, record: TensorRecord) -> TensorRecord:
         return self._whole.setdefault(id(value), (value, record))[1]
@@ -87,6 +105,14 @@ class LiveTensors:
         place = tensor.device, storage.data_ptr(), storage.nbytes()
         blob = self._blobs.get(place) or self._blobs.setdefault(place, StorageBlob(tensor))
         return TensorRecord(dtype, shape, blob, 0, stride, offset, blob.size)
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _array_from(read: Callable[[], Any]) -> np.ndarray:
+    return np.array(read(), order="C")
 
 
 def _encoding(tensor: "torch.Tensor") -> Encoding | None:

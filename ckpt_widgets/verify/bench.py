@@ -39,11 +39,11 @@ class Bench:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CheckpointWarning)  # the run settles what they only suspect
             conversion = convert(self._planner.plan(text), missing="skip", unexpected="drop")
-        with self._runner.weights_restored():  # after each trial, since the source may be this model's own tensors
-            return self._run(text, conversion, isolate=isolate)
-
-    def _run(self, text: str, conversion: Conversion, *, isolate: bool) -> Trial:
         names = self._load(conversion)
+        with self._runner.holding({name: read_array(conversion.records[key]) for key, name in names.items()}):
+            return self._run(text, conversion, names, isolate=isolate)
+
+    def _run(self, text: str, conversion: Conversion, names: dict[str, str], *, isolate: bool) -> Trial:
         if self._called is None:
             called = self._called = set()
             run_target(self._runner, self._inputs, lambda layer, _: called.add(layer), lambda *_: None)
@@ -78,7 +78,6 @@ class Bench:
             )
         if not self.keys:
             self._note_gaps(conversion, names)
-        self._runner.load({name: read_array(conversion.records[key]) for key, name in names.items()})
         self.keys = {name: key for key, name in names.items()}
         return names
 

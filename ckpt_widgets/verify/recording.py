@@ -18,7 +18,8 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import iter_blocks, read_array
 from ckpt_widgets.export import export_tensors
 from ckpt_widgets.formats.in_memory import LiveTensors
-from ckpt_widgets.verify.frameworks import map_leaves, runner_for
+from ckpt_widgets.verify.frameworks import runner_for
+from ckpt_widgets.verify.frameworks.base import map_leaves
 
 _METADATA_KEY = "ckpt_widgets.recording"
 _VERSION = 1
@@ -128,7 +129,7 @@ def record(model: Any, example_inputs: Any) -> Recording:
         raise
     except Exception as error:
         raise CheckpointError(f"The source model failed on example_inputs: {error!r}. Check the inputs.") from error
-    return Recording(inputs, outputs, dict(calls), describe_weights(Checkpoint(model)))
+    return Recording(inputs, list(outputs.values()), dict(calls), describe_weights(Checkpoint(model)))
 
 
 def portable_inputs(example_inputs: Any) -> Any:

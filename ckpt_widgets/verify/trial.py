@@ -49,7 +49,7 @@ class Trial:
 
 def run_target(runner: Runner, inputs: Any, on_input: Any, on_output: Any) -> list[np.ndarray]:
     try:
-        return runner.run(inputs, on_input, on_output)
+        return list(runner.run(inputs, on_input, on_output).values())
     except CheckpointError:
         raise
     except Exception as error:
