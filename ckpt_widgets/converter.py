@@ -1,24 +1,23 @@
 """`Converter`: a source, a target and the rules between them."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakMethod
 
 import pandas as pd
 
-from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
-from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
+from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import counted
-from ckpt_widgets.plan.conversion import Conversion, convert
+from ckpt_widgets.plan.conversion import Conversion
 from ckpt_widgets.plan.hooks import Hooks
 from ckpt_widgets.plan.plan import Plan
-from ckpt_widgets.plan.planner import Planner
-from ckpt_widgets.rules.syntax import read_rules
+from ckpt_widgets.plan.warning import warn_caller
+from ckpt_widgets.rules import read_rules
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
 
 _NOTABLE_ROUNDING_LOSS = 0.1
 _HOOK_FIELDS = {"source2target_rule": "rename", "transfer_weight": "transfer"}
-_NOT_FOR_WORKERS = ("_planner", "_plan", "_warned_of", "_merge", "_adapter_options", "_watchers")
+_NOT_FOR_WORKERS = ("_plan", "_warned_of", "_merge", "adapter_options", "_watchers")
 
 
 class Converter:
@@ -55,35 +54,22 @@ class Converter:
         adapter_rules: str | os.PathLike[str] = "",
         adapter_layout: Mapping[str, Any] | None = None,
     ) -> None:
-        text = read_rules(rules)
         hooks = Hooks(
             source2target_rule or self._override("source2target_rule"),
             transfer_weight or self._override("transfer_weight"),
             dict(functions or {}),
         )
-        named = {"source2target_rule": hooks.rename, "transfer_weight": hooks.transfer, **hooks.functions}
-        if wrong := [name for name, hook in named.items() if hook is not None and not callable(hook)]:
-            raise CheckpointError(f"{wrong[0]} must be a function, not {type(named[wrong[0]]).__name__}.")
-        options = {"adapter": adapter, "adapter_scale": adapter_scale, "adapter_layout": adapter_layout}
-        self._adapter_options = {name: value for name, value in options.items() if value is not None}
-        self._adapter_options |= {"adapter_rules": adapter_rules} if adapter_rules else {}
-        self._merge: Merge | None = None
-        if adapter is not None:
-            from ckpt_widgets.lora.merging.merge import merge_adapter
-
-            self._merge = merge_adapter(
-                as_checkpoint(source),
-                adapter,
-                scale=adapter_scale,
-                rules=read_rules(adapter_rules),
-                layout=adapter_layout,
-            )
-        self._planner = Planner(self._merge.checkpoint if self._merge else source, target, hooks)
-        self._planner.source_object = source
-        self._plan: Plan | None = None
-        self._warned_of: Plan | None = None
-        self._watchers: list[WeakMethod[Callable[[], None]]] = []
-        self.rules = text
+        options = {
+            "adapter": adapter,
+            "adapter_scale": adapter_scale,
+            "adapter_rules": adapter_rules or None,
+            "adapter_layout": adapter_layout,
+        }
+        self.adapter_options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+        if self.adapter_options and adapter is None:
+            name = next(iter(self.adapter_options))
+            raise CheckpointError(f"{name}= does nothing without an adapter. Pass adapter=, or leave {name} out.")
+        self._open(source, target, read_rules(rules), hooks)
 
     def source2target_rule(self, key: str) -> Any:
         """Override to rename what the rules leave. It is called for every key."""
@@ -95,40 +81,53 @@ class Converter:
 
     @property
     def source(self) -> Checkpoint:
-        return self._planner.source
+        return self.as_plan().source
 
     @property
     def target(self) -> Checkpoint | None:
-        return self._planner.target
+        return self.as_plan().target
 
     @property
     def rules(self) -> str:
         """The rule text. Set it to text or a path; if that has a bad line, the old rules stay."""
-        return self._rules
+        return self.as_plan().text
 
     @rules.setter
     def rules(self, rules: str | os.PathLike[str]) -> None:
-        text = read_rules(rules)
-        self._planner.parse(text)
-        self._rules = text
-        for watcher in self._watchers:
-            if method := watcher():
-                method()
+        self._adopt(self._plan.deferred(read_rules(rules)))
 
     @property
     def plan(self) -> pd.DataFrame:
         """A row for each resulting or target key: key, sources, shape, target_shape, status, hint, rules, and more."""
-        plan = plan_of(self)
+        plan = self.as_plan()
         if plan is not self._warned_of:
             self._warned_of = plan
-            for message in self.warnings:
-                warnings.warn(message, CheckpointWarning, stacklevel=2)
+            for message in plan.warnings:
+                warn_caller(message)
         return plan.frame.copy()
 
     @property
     def warnings(self) -> list[str]:
         """What the plan lets through but may be wrong, such as a rule that matches nothing."""
-        return [notice.message for notice in plan_of(self).notices if notice.level == "warning"]
+        return self.as_plan().warnings
+
+    def as_plan(self) -> Plan:
+        """The plan behind `plan`. It is what widgets and the layers below work with."""
+        if "_plan" not in vars(self):
+            raise CheckpointError(
+                "A pickled Converter holds only its hooks, for workers. Make a new one from its rules."
+            )
+        return self._plan
+
+    def with_source(self, source: Any) -> "Converter":
+        """A copy on another source, such as another group, with the same rules, hooks and adapter."""
+        twin = copy(self)
+        twin._open(source, self._plan.target_object, self.rules, self._plan.hooks)
+        return twin
+
+    def watch(self, method: Callable[[], None]) -> None:
+        """Call a bound method whenever the rules or a hook are set, for as long as its object lives."""
+        self._watchers = [*(each for each in self._watchers if each()), WeakMethod(method)]
 
     def suggest(self, *, example_inputs: Any = None) -> str:
         """The rules so far, and rules for the keys that they leave. A guess ends in `# check`."""
@@ -140,9 +139,7 @@ class Converter:
         """Rules that take the result back to the source, bit for bit. An error names a rule that has no way back."""
         from ckpt_widgets.assist.inverse import inverse_rules
 
-        plan = plan_of(self)
-        with self._planner.lock:
-            return inverse_rules(plan)
+        return inverse_rules(self.as_plan())
 
     def state_dict(
         self, missing: str | None = None, unexpected: str | None = None, dtype: Any = None
@@ -154,7 +151,7 @@ class Converter:
         conversion = self._convert(missing, unexpected, dtype)
         report = self._merge_report(conversion)
         if report and report.rounding_loss > _NOTABLE_ROUNDING_LOSS:
-            warnings.warn(" ".join(report.notes), CheckpointWarning, stacklevel=2)
+            warn_caller(" ".join(report.notes))
         return conversion.state_dict()
 
     def checkpoint(self, *, missing: str | None = None, unexpected: str | None = None, dtype: Any = None) -> Checkpoint:
@@ -173,25 +170,18 @@ class Converter:
         dtype: Any = None,
         **options: Any,
     ) -> "ExportReport":
-        """Stream what `state_dict` gives to a file or a folder. `options` are format, ties, metadata and progress."""
-        from ckpt_widgets.export import ExportOptions, export_tensors
+        """Stream what `state_dict` gives to a file or a folder. `options` are those of `ExportOptions`."""
+        from ckpt_widgets.export import ExportOptions, export_conversion
 
         if unknown := options.keys() - ExportOptions.__annotations__.keys():
             raise TypeError(f"export() got an unexpected keyword argument {min(unknown)!r}")
         conversion = self._convert(missing, unexpected, dtype)
-        transformed = {*conversion.transformed, *conversion.cast}.difference(conversion.filled, conversion.tied)
-        return export_tensors(
-            conversion.records,
+        return export_conversion(
+            conversion,
             path,
-            source=self.source,
-            target=self.target,
-            renamed=len(conversion.renamed),
-            transformed=len(transformed),
-            dropped=len(conversion.dropped),
-            filled=len(conversion.filled),
-            notes=conversion.warnings,
             merge=self._merge_report(conversion),
-            aliases=conversion.aliases,
+            adapter=self._merge.adapter if self._merge else None,
+            may_be_incomplete=missing == "skip",
             overwrite=overwrite,
             max_shard_size=max_shard_size,
             executor=executor,
@@ -228,14 +218,20 @@ class Converter:
 
     def __repr__(self) -> str:
         onto = "" if self.target is None else f" onto {self.target.name}"
-        return f"<Converter {self.source.name}{onto}: {counted(len(self._planner.parse(self._rules)), 'rule')}>"
+        return f"<Converter {self.source.name}{onto}: {counted(len(self._plan.rules), 'rule')}>"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A hook may also be assigned, as in `converter.transfer_weight = function`."""
+        """A hook may also be assigned, as in `converter.transfer_weight = function`. None turns it off."""
+        if name in _HOOK_FIELDS and "_plan" in vars(self):
+            self._set_hook(name, value)
         super().__setattr__(name, value)
-        if name in _HOOK_FIELDS and "_planner" in vars(self):
-            self._planner = self._planner.with_hooks(replace(self._planner.hooks, **{_HOOK_FIELDS[name]: value}))
-            self._plan, self.rules = None, self._rules
+
+    def __delattr__(self, name: str) -> None:
+        """Deleting a hook brings back the class's own method, if it has one."""
+        if name not in _HOOK_FIELDS:
+            return super().__delattr__(name)
+        vars(self).pop(name, None)
+        self._set_hook(name, self._override(name))
 
     def __copy__(self) -> "Converter":
         """A converter whose rules are its own, on the same open checkpoints."""
@@ -243,9 +239,46 @@ class Converter:
         vars(twin).update(vars(self), _watchers=[])
         return twin
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Converter":
+        """A subclass's state is copied, and its hooks read the copy. The open checkpoints are shared."""
+        twin = memo[id(self)] = copy(self)
+        vars(twin).update(deepcopy(self.__getstate__(), memo))
+        twin._plan = self._plan.with_hooks(deepcopy(self._plan.hooks, memo))
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         """A subclass's hook travels to a worker with its object, which must not drag both checkpoints along."""
         return {name: value for name, value in vars(self).items() if name not in _NOT_FOR_WORKERS}
+
+    def _open(self, source: Any, target: Any, rules: str, hooks: Hooks) -> None:
+        self._plan = Plan(source, target, rules, hooks)
+        self._warned_of: Plan | None = None
+        self._watchers: list[WeakMethod[Callable[[], None]]] = []
+        self._merge: Merge | None = None
+        if options := self.adapter_options:
+            from ckpt_widgets.lora.merging.merge import merge_adapter
+
+            self._merge = merge_adapter(
+                self.source,
+                options["adapter"],
+                scale=options.get("adapter_scale"),
+                rules=read_rules(options.get("adapter_rules")),
+                layout=options.get("adapter_layout"),
+            )
+            self._plan = self._plan.with_sides(self._merge.checkpoint, self.target)
+
+    def _adopt(self, plan: Plan) -> None:
+        self._plan = plan
+        for watcher in self._watchers:
+            if method := watcher():
+                method()
+
+    def _set_hook(self, name: str, function: Any) -> None:
+        self._adopt(self._plan.with_hooks(replace(self._plan.hooks, **{_HOOK_FIELDS[name]: function})))
+
+    @property
+    def _adapter_options(self) -> Any:  # until its callers have moved
+        return self.adapter_options
 
     def _override(self, name: str) -> Any:
         is_inherited = name not in vars(self) and getattr(type(self), name) is getattr(Converter, name)
@@ -253,7 +286,7 @@ class Converter:
 
     def _convert(self, missing: str | None, unexpected: str | None, dtype: Any) -> Conversion:
         unrounded = self._merge.wide.records if self._merge and dtype is not None else None
-        return convert(plan_of(self), missing=missing, unexpected=unexpected, dtype=dtype, unrounded=unrounded)
+        return self._plan.convert(missing=missing, unexpected=unexpected, dtype=dtype, unrounded=unrounded)
 
     def _merge_report(self, conversion: Conversion) -> "MergeReport | None":
         dtype = conversion.dtype
@@ -262,25 +295,19 @@ class Converter:
         return self._merge.report(dtype) if self._merge else None
 
 
-def planner_of(converter: Converter) -> Planner:
-    return converter._planner
+def planner_of(converter: Converter) -> Any:
+    return converter.as_plan().planner
 
 
 def plan_of(converter: Converter, *, wait: bool = True) -> Plan:
-    """The plan of the converter's rules. With `wait=False`, rows whose hook needs values are left pending."""
-    plan, text = converter._plan, converter.rules
-    if plan is None or plan.text != text or plan.pending:
-        plan = converter._plan = converter._planner.plan(text, wait=wait)
-    return plan
+    return converter.as_plan().with_rules(converter.rules, wait=wait)
 
 
 def with_rules(converter: Converter, rules: str) -> Converter:
-    """A twin with other rules, which shares the open checkpoints and the hooks."""
     twin = copy(converter)
     twin.rules = rules
     return twin
 
 
 def watch_rules(converter: Converter, method: Callable[[], None]) -> None:
-    """Call a bound method whenever the rules are set, for as long as its object lives."""
-    converter._watchers = [*(each for each in converter._watchers if each()), WeakMethod(method)]
+    converter.watch(method)

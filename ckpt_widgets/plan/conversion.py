@@ -1,31 +1,40 @@
 """From a plan to tensors: refuse what is wrong, fill what is missing, cast, and give lazy records."""
 
-import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.dtypes import is_floating, to_torch
-from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
+from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.values import open_values, read_array
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
 from ckpt_widgets.model.ties import differ
-from ckpt_widgets.plan.engine import status as judging
 from ckpt_widgets.plan.engine.building import Builder
 from ckpt_widgets.plan.engine.quantized import is_essential
-from ckpt_widgets.plan.plan import Plan
-from ckpt_widgets.plan.refusal import refuse_problems
-from ckpt_widgets.rules.ops.base import Dequantize, dtype_named
+from ckpt_widgets.plan.engine.status import STATUSES
+from ckpt_widgets.plan.engine.table import Table
+from ckpt_widgets.plan.warning import warn_caller
+from ckpt_widgets.rules.ops.base import Dequantize, Op, dtype_named
 from ckpt_widgets.rules.ops.numeric import Cast
 
 if TYPE_CHECKING:
     import torch
+
+
+class _Kept(NamedTuple):
+    """The rows of the table that are converted."""
+
+    table: Table
+    ids: np.ndarray
+    keys: list[str]
 
 
 @dataclass
@@ -35,6 +44,7 @@ class Conversion:
     source: Checkpoint
     target: Checkpoint | None
     dtype: str | None
+    _kept: _Kept
     records: Tensors = field(default_factory=dict)
     sources: dict[str, tuple[str, ...]] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # tied keys that the source left out too, to the key kept
@@ -46,6 +56,35 @@ class Conversion:
     tied: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def warn(self) -> None:
+        for message in self.warnings:
+            warn_caller(message)
+
+    def ops_of(self, key: str) -> tuple[Op, ...]:
+        """The ops and hooks on the way to a resulting key. Of joined parts, those of the part with the most."""
+        return self._ops.get(key, ())
+
+    def repeat_on(self, tensors: Tensors) -> Tensors:
+        """The same renames and ops on other tensors of the same keys and shapes, before any `dtype` cast.
+
+        A key that is not given keeps the source's tensor. A join of parts whose dtypes now differ is left out.
+        """
+        table, ids, keys = self._kept
+        source, repeated = table.source, Tensors()
+        builder = Builder(source, [tensors.get(*each) for each in zip(source.stored_keys, source.records, strict=True)])
+        for group, rows, places in table.by_group(table.filled_from(ids)):
+            with suppress(CheckpointError):
+                repeated |= dict(zip((keys[place] for place in places), builder.records(group, rows), strict=True))
+        return {key: repeated[key] for key in keys if key in repeated}
+
+    @cached_property
+    def _ops(self) -> dict[str, tuple[Op, ...]]:
+        table, ids, keys = self._kept
+        found: dict[str, tuple[Op, ...]] = {}
+        for group, _, places in table.by_group(table.filled_from(ids)):
+            found |= dict.fromkeys((keys[place] for place in places), tuple(op for _, op in group.ops))
+        return found
 
     def checkpoint(self) -> Checkpoint:
         sidecars = (self.source if self.target is None else self.target).contents.sidecars
@@ -67,43 +106,45 @@ class Conversion:
         return {key: tensors[record.identity or key] for key, record in self.records.items()}
 
 
-def convert(
-    plan: Plan,
-    *,
-    missing: str | None = None,
-    unexpected: str | None = None,
-    dtype: Any = None,
-    unrounded: Tensors | None = None,
-) -> Conversion:
-    """`unrounded` has wider versions of source tensors, to use where a cast follows anyway."""
-    planner, status = plan.planner, plan.verdict.status
-    _check_choice("missing", missing, ("skip", "target"))
-    _check_choice("unexpected", unexpected, ("drop", "keep"))
-    result = Conversion(planner.source, planner.target, _wanted_dtype(dtype, planner.target))
-    refuse_problems(
-        plan, allowed={name for name, choice in (("missing", missing), ("unexpected", unexpected)) if choice}
-    )
-    ids = plan.ids
-    is_dropped = (status[ids] == judging.DROPPED) | ((status[ids] == judging.UNEXPECTED) & (unexpected == "drop"))
-    is_missing = status[ids] == judging.MISSING
-    kept = ids[~is_dropped & ~is_missing]
+class Options(NamedTuple):
+    missing: str | None
+    unexpected: str | None
+    dtype: str | None
+
+    @classmethod
+    def checked(cls, missing: str | None, unexpected: str | None, dtype: Any, target: Checkpoint | None) -> "Options":
+        _check_choice("missing", missing, ("skip", "target"))
+        _check_choice("unexpected", unexpected, ("drop", "keep"))
+        return cls(missing, unexpected, _wanted_dtype(dtype, target))
+
+    def allows(self, status: str) -> bool:
+        return bool({"missing": self.missing, "unexpected": self.unexpected}.get(status))
+
+
+def convert(plan: Any, **options: Any) -> Conversion:  # until its callers have moved
+    return plan.convert(**options)
+
+
+def build_conversion(table: Table, options: Options, notices: list[str], unrounded: Tensors | None) -> Conversion:
+    """For a table with no problems but those that the options allow."""
+    left_out = ("dropped", "unexpected") if options.unexpected == "drop" else ("dropped",)
+    kept = table.having([status for status in STATUSES if status not in (*left_out, "missing")])
     with gc_paused():
-        keys, builder = plan.keys(kept), Builder(planner.source_side)
-        result.records = dict(zip(keys, plan.records(kept, builder), strict=True))
-        result.sources = dict(zip(keys, plan.sources(kept), strict=True))
-        result.dropped = plan.keys(ids[is_dropped])
-        _classify(result, plan, kept, keys)
-        _fill(result, plan, plan.keys(ids[is_missing]), missing)
-        packed = _check_quantized(result, plan, kept, keys)
-        result.aliases = _aliases(result, plan)
-        wanted = _target_dtypes(plan, kept, keys)
+        keys, builder = table.keys(kept), Builder(table.source)
+        target = table.target.checkpoint if table.target else None
+        result = Conversion(table.source.checkpoint, target, options.dtype, _Kept(table, kept, keys))
+        result.records = dict(zip(keys, table.records(kept, builder), strict=True))
+        result.sources = dict(zip(keys, table.sources(kept), strict=True))
+        result.dropped = table.keys(table.having(left_out))
+        _classify(result, table, kept, keys)
+        _fill(result, table, table.keys(table.having(["missing"])), options.missing)
+        packed = _check_quantized(result, table, kept, keys)
+        result.aliases = _aliases(result, table)
+        wanted = _target_dtypes(table, kept, keys)
         if result.dtype:
-            wider = _wider(plan, kept, keys, unrounded) if unrounded else {}
-            _cast(result, wanted, packed, wider, builder)
-    result.warnings = [*(each.message for each in plan.notices if each.level == "warning"), *result.warnings]
-    result.warnings += [*_dtype_warnings(result, wanted), *_tie_warnings(result, plan), *_scale_warnings(result)]
-    for message in result.warnings:
-        warnings.warn(message, CheckpointWarning, stacklevel=4)
+            _cast(result, wanted, packed, result.repeat_on(unrounded) if unrounded else {}, builder)
+    found = [*_dtype_warnings(result, wanted), *_tie_warnings(result, table), *_scale_warnings(result)]
+    result.warnings = [*notices, *result.warnings, *found]
     return result
 
 
@@ -124,12 +165,12 @@ def _wanted_dtype(dtype: Any, target: Checkpoint | None) -> str | None:
     return name
 
 
-def _classify(result: Conversion, plan: Plan, kept: np.ndarray, keys: list[str]) -> None:
+def _classify(result: Conversion, table: Table, kept: np.ndarray, keys: list[str]) -> None:
     has_ops = np.zeros(len(kept), bool)
-    for group, _, places in plan.by_group(kept):
+    for group, _, places in table.by_group(kept):
         has_ops[places] = bool(group.ops)
     for id, key, is_transformed in zip(kept.tolist(), keys, has_ops.tolist(), strict=True):
-        if id in plan.verdict.filler:
+        if id in table.verdict.filler:
             result.tied.append(key)
             continue
         if key not in result.sources[key]:
@@ -138,8 +179,8 @@ def _classify(result: Conversion, plan: Plan, kept: np.ndarray, keys: list[str])
             result.transformed.append(key)
 
 
-def _fill(result: Conversion, plan: Plan, keys: list[str], missing: str | None) -> None:
-    if missing != "target" or (target := plan.planner.target_side) is None:
+def _fill(result: Conversion, table: Table, keys: list[str], missing: str | None) -> None:
+    if missing != "target" or (target := table.target) is None:
         result.skipped = keys
         return
     if empty := [key for key in keys if target.tensors[key].blob is None and target.tensors[key].numel]:
@@ -152,7 +193,7 @@ def _fill(result: Conversion, plan: Plan, keys: list[str], missing: str | None) 
     result.sources |= dict.fromkeys(keys, ())
 
 
-def _check_quantized(result: Conversion, plan: Plan, kept: np.ndarray, keys: Sequence[str]) -> set[str]:
+def _check_quantized(result: Conversion, table: Table, kept: np.ndarray, keys: Sequence[str]) -> set[str]:
     """Refuse a weight that has lost its scales, and give the keys of all that are still packed, with their helpers."""
     packed: set[str] = set()
     if result.target is not None:
@@ -162,7 +203,7 @@ def _check_quantized(result: Conversion, plan: Plan, kept: np.ndarray, keys: Seq
     if not (quantized := result.source.quantized):
         return packed
     present = {source for sources in result.sources.values() for source in sources}
-    for group, _, places in plan.by_group(kept):
+    for group, _, places in table.by_group(kept):
         if not (group.role.scheme or group.role.is_helper) or any(isinstance(op, Dequantize) for _, op in group.ops):
             continue
         for key in (keys[place] for place in places.tolist()):
@@ -178,42 +219,29 @@ def _check_quantized(result: Conversion, plan: Plan, kept: np.ndarray, keys: Seq
     return packed
 
 
-def _aliases(result: Conversion, plan: Plan) -> dict[str, str]:
-    stated = {
-        plan.planner.source_side.positions[key] for key in plan.planner.source_side.implied if key in result.source.meta
-    }
+def _aliases(result: Conversion, table: Table) -> dict[str, str]:
+    stated = {table.source.positions[key] for key in table.source.implied if key in result.source.meta}
     if not stated:
         return {}
-    verdict = plan.verdict
-    ids = [
+    verdict = table.verdict
+    rows = [
         int(start) + row
         for group, start in zip(verdict.groups, verdict.starts, strict=False)
         if group.role.is_implied and not group.fault and not group.is_dropped
         for row in range(group.count)
         if group.order[row] in stated
     ]
+    ids = np.array(rows, np.int64)
     holders = {record.identity: key for key, record in reversed(result.records.items())}
-    found = zip(plan.keys(ids), (holders.get(record.identity) for record in plan.records(ids)), strict=True)
+    found = zip(table.keys(ids), (holders.get(record.identity) for record in table.records(ids)), strict=True)
     return {key: holder for key, holder in found if holder and key not in result.records and result.target is None}
 
 
-def _wider(plan: Plan, kept: np.ndarray, keys: list[str], unrounded: Tensors) -> Tensors:
-    source = plan.planner.source_side
-    builder, wider = Builder(source, [unrounded[key] for key in source.stored_keys]), Tensors()
-    ids = np.array([plan.verdict.filler.get(id, id) for id in kept.tolist()], np.int64)
-    for group, rows, places in plan.by_group(ids):
-        try:
-            wider |= dict(zip((keys[place] for place in places), builder.records(group, rows), strict=True))
-        except CheckpointError:  # a join of widened and plain parts; the rounded ones serve
-            continue
-    return wider
-
-
-def _target_dtypes(plan: Plan, ids: np.ndarray, keys: list[str]) -> dict[str, str]:
+def _target_dtypes(table: Table, ids: np.ndarray, keys: list[str]) -> dict[str, str]:
     """By the plan, which also knows the keys that a tie keeps out of the target's file."""
-    if (target := plan.planner.target_side) is None:
+    if (target := table.target) is None:
         return {}
-    positions = plan.verdict.target[ids].tolist()
+    positions = table.verdict.target[ids].tolist()
     return {key: target.records[at].dtype for key, at in zip(keys, positions, strict=True) if at >= 0}
 
 
@@ -264,9 +292,9 @@ def _scale_warnings(result: Conversion) -> list[str]:
     return [message] if mixed else []
 
 
-def _tie_warnings(result: Conversion, plan: Plan) -> list[str]:
+def _tie_warnings(result: Conversion, table: Table) -> list[str]:
     """Loading two different tensors into one parameter keeps only the last."""
-    if (target := plan.planner.target_side) is None:
+    if (target := table.target) is None:
         return []
     messages = []
     for members in target.own_ties:

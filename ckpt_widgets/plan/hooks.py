@@ -41,6 +41,12 @@ class Hooks:
     transfer: Callable[[str, Any], Any] | None = None
     functions: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        named = {"source2target_rule": self.rename, "transfer_weight": self.transfer, **self.functions}
+        for name, function in named.items():
+            if function is not None and not callable(function):
+                raise CheckpointError(f"{name} must be a function, not {type(function).__name__}.")
+
 
 def call_rename(rename: Callable[[str], Any], key: str) -> str | Dropped | Fault:
     try:

@@ -1,154 +1,209 @@
 """`Plan`: what the rules make of every key. It is held folded; keys are spelled out only when asked for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ckpt_widgets.core.columns import objects
+from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.gc_pause import gc_paused
-from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.plan.engine import status as judging
-from ckpt_widgets.plan.engine.building import Builder
-from ckpt_widgets.plan.engine.columns import Rows, partition
-from ckpt_widgets.plan.engine.groups import Group
-from ckpt_widgets.plan.engine.running import Step
-from ckpt_widgets.plan.engine.status import HIDDEN, STATUSES, Verdict
-from ckpt_widgets.plan.engine.tracing import Stop, trace
+from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.plan.conversion import Conversion, Options, build_conversion
+from ckpt_widgets.plan.engine.columns import Rows
+from ckpt_widgets.plan.engine.status import HIDDEN, REFUSED, STATUSES
+from ckpt_widgets.plan.engine.table import Table
+from ckpt_widgets.plan.engine.tracing import Stop
+from ckpt_widgets.plan.hooks import Hooks
 from ckpt_widgets.plan.lints import Notice, find_notices
-from ckpt_widgets.plan.rows import Describer, Description, FoldedRow, Row
+from ckpt_widgets.plan.planner import Planner
+from ckpt_widgets.plan.refusal import refuse_problems
+from ckpt_widgets.plan.rows import FoldedRow, Folder, Row, find_row, frame_of
+from ckpt_widgets.rules import Rule, parse
 
-if TYPE_CHECKING:
-    from ckpt_widgets.plan.planner import Planner
+__all__ = ["FITTING", "REFUSED", "STATUSES", "USABLE", "FoldedRow", "Notice", "Plan", "Row", "Stop"]
 
-__all__ = ["STATUSES", "FoldedRow", "Notice", "Plan", "Row", "Stop"]
+FITTING = ("ok", "dtype_mismatch")  # the target has the key, in this shape
+USABLE = (*FITTING, "shape_mismatch", "unexpected")  # there is one tensor with the key
+
+_PLANS_KEPT = 4
 
 
 class Plan:
-    """A row is known by its id, which holds within one plan."""
+    """A source, a target, hooks and rule text. It never changes, and any thread may ask it.
 
-    def __init__(self, planner: "Planner", text: str, steps: list[Step], verdict: Verdict) -> None:
-        self.planner, self.text, self.steps, self.verdict = planner, text, steps, verdict
-        self._source, self._target, self._codes = planner.source_side, planner.target_side, planner.codes
-        self._results = int(verdict.starts[-1])
+    A bad line raises `RuleError` at once. The rules run on the first question.
+    """
+
+    _finished: Table | None = None
+
+    def __init__(self, source: Any, target: Any = None, rules: str = "", hooks: Hooks | None = None) -> None:
+        self.source_object, self.target_object = source, target  # as the user gave them, such as live models
+        self._planner = Planner(source, target, hooks or Hooks())
+        self._relatives = {rules: self}  # the latest plans of the same sides and hooks, by their text
+        self._planner.parse(rules)
+        self.text = rules
+
+    @property
+    def source(self) -> Checkpoint:
+        return self._planner.source
+
+    @property
+    def target(self) -> Checkpoint | None:
+        return self._planner.target
+
+    @property
+    def hooks(self) -> Hooks:
+        return self._planner.hooks
+
+    @cached_property
+    def rules(self) -> dict[int, Rule]:
+        """By the number of their line."""
+        return {number: line for number, line in enumerate(parse(self.text), 1) if isinstance(line, Rule)}
+
+    def with_rules(self, rules: str, *, wait: bool = True) -> "Plan":
+        """The plan of other text, run at once. With `wait=False`, rows whose hook needs values are left pending."""
+        plan = self.deferred(rules)
+        if plan._finished is None:
+            table = self._planner.run(rules, wait=wait)
+            if any(group.is_pending for group in table.verdict.groups):
+                plan = self._like(rules, self._planner, self._relatives)  # not kept, since it will be outdated
+            plan._finished = table
+        return plan
+
+    def deferred(self, rules: str) -> "Plan":
+        """As `with_rules`, but the rules run on the first question."""
+        self._planner.parse(rules)
+        with self._planner.plans_lock:
+            plan = self._relatives.pop(rules, None) or self._like(rules, self._planner, self._relatives)
+            self._relatives[rules] = plan
+            if len(self._relatives) > _PLANS_KEPT:
+                del self._relatives[next(iter(self._relatives))]
+        return plan
+
+    def with_hooks(self, hooks: Hooks) -> "Plan":
+        return self._like(self.text, self._planner.with_hooks(hooks), {}).deferred(self.text)
+
+    def without_hooks(self) -> "Plan":
+        """What the rules alone do. Their `call` functions stay."""
+        has_hooks = self.hooks.rename or self.hooks.transfer
+        return self.with_hooks(Hooks(functions=self.hooks.functions)) if has_hooks else self
+
+    def with_sides(self, source: Any, target: Any) -> "Plan":
+        """The same rules and hooks on checkpoints that stand in for these, such as a merge or a sample of them."""
+        planner = Planner(source, target, self.hooks)
+        planner.target_object = self.target_object
+        return self._like(self.text, planner, {}).deferred(self.text)
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        return dict(zip(STATUSES, np.bincount(self.verdict.status, minlength=HIDDEN).tolist(), strict=False))
+        """How many keys have each status."""
+        return dict(zip(STATUSES, np.bincount(self._table.verdict.status, minlength=HIDDEN).tolist(), strict=False))
 
     @property
     def pending(self) -> int:
-        return sum(group.count for group in self.verdict.groups if group.is_pending)
+        return sum(group.count for group in self._table.verdict.groups if group.is_pending)
 
     @property
     def coverage(self) -> tuple[int, int]:
         """How many target keys have a tensor that fits, and how many there are."""
-        status, size = self.verdict.status, self.planner.index.size
-        fitting = int(np.count_nonzero((status == judging.OK) | (status == judging.DTYPE_MISMATCH)))
-        return min(fitting, size), size
+        size = self._table.target_size
+        return min(sum(self.counts[status] for status in FITTING), size), size
 
     @cached_property
     def matches(self) -> dict[int, int]:
         """How many keys each line acted on. A key that a tie only implies counts where there is no other."""
         return {
             step.rule.line: sum(hit.group.count for hit in step.hits if not hit.group.role.is_implied) or len(step.hits)
-            for step in self.steps
+            for step in self._table.steps
         }
 
     @cached_property
     def notices(self) -> list[Notice]:
-        return find_notices(self)
+        return find_notices(self._table)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [notice.message for notice in self.notices if notice.level == "warning"]
 
     @cached_property
     def folded(self) -> list[FoldedRow]:
+        """Problems first, and then in the order of the source."""
         with gc_paused():
-            return self._describer.folded_rows()
-
-    @cached_property
-    def places(self) -> np.ndarray:
-        """Sorts the rows: by their first source key, and then the target's own keys."""
-        beyond = len(self._source.keys) + np.arange(self.planner.index.size)
-        return np.concatenate([*(group.order for group in self.verdict.groups), beyond])
-
-    @cached_property
-    def ids(self) -> Rows:
-        """Every row, in order."""
-        shown = np.flatnonzero(self.verdict.status != HIDDEN)
-        return shown[np.argsort(self.places[shown], kind="stable")]
+            return Folder(self._table, self.notices).folded_rows()
 
     @cached_property
     def frame(self) -> pd.DataFrame:
-        ids, folded = self.ids, self.folded
-        folded_ids = np.zeros(len(self.verdict.status), np.int64)
-        for number, row in enumerate(folded):
-            folded_ids[row.rows] = number
         with gc_paused():
-            columns = {"key": objects(self.keys(ids)), "sources": objects(self.sources(ids))}
-        for name in Description.__annotations__:
-            columns[name] = objects(getattr(row, name) for row in folded)[folded_ids[ids]]
-        return pd.DataFrame({name: pd.Series(values, dtype=object) for name, values in columns.items()})
+            return frame_of(self._table, self.folded)
 
-    def row(self, id: int) -> Row:
-        fields: list[Any] = [*self._describer.describe(int(id))[2:-1], self.keys([id])[0], self.sources([id])[0]]
-        return Row(*fields)
+    def find(self, key: str, source: str = "") -> Row | None:
+        """The row of a key. With `source`, the row that this source key goes to, whatever it is called by now."""
+        return find_row(self.folded, key, source)
 
-    def keys(self, ids: Sequence[int] | Rows) -> list[str]:
-        ids = np.asarray(ids, np.int64)
-        keys = np.empty(len(ids), object)
-        for group, rows, places in self.by_group(ids):
-            numbers = [column if isinstance(column, int) else column[rows] for column in group.numbers]
-            keys[places] = objects(self._codes.spell(group.template, numbers, len(rows)))
-        if self._target and len(places := np.flatnonzero(ids >= self._results)):
-            keys[places] = objects(map(self._target.keys.__getitem__, (ids[places] - self._results).tolist()))
-        return keys.tolist()
+    def tensors(self, statuses: Sequence[str] = USABLE, *, ties: bool = True) -> Tensors:
+        """The lazy tensors of these statuses, in the source's order. `ties` adds the target keys that a tie fills."""
+        ids = self._having([status for status in statuses if status not in ("error", "missing")], ties)
+        return dict(zip(self._table.keys(ids), self._table.records(ids), strict=True))
 
-    def sources(self, ids: Sequence[int] | Rows) -> list[tuple[str, ...]]:
-        ids = self._filled_from(ids)
-        sources = self._own_sources(ids)
-        if self.verdict.rivals:
-            contested = [place for place, id in enumerate(ids.tolist()) if id in self.verdict.rivals]
-            others = iter(
-                self._own_sources(np.array([n for place in contested for n in self.verdict.rivals[ids[place]]], int))
-            )
-            for place in contested:
-                sources[place] += tuple(key for _ in self.verdict.rivals[ids[place]] for key in next(others))
-        return sources
+    def origins(self, statuses: Sequence[str] = USABLE, *, ties: bool = True) -> dict[str, tuple[str, ...]]:
+        """For each key of these statuses, the source keys that it is made from."""
+        ids = self._having(statuses, ties)
+        return dict(zip(self._table.keys(ids), self._table.sources(ids), strict=True))
 
-    def records(self, ids: Sequence[int] | Rows, builder: Builder | None = None) -> list[TensorRecord]:
-        """The lazy tensors of rows that are neither missing nor an error."""
-        ids, builder = self._filled_from(ids), builder or Builder(self._source)
-        records = np.empty(len(ids), object)
-        for group, rows, places in self.by_group(ids):
-            records[places] = objects(builder.records(group, rows))
-        return records.tolist()
+    def convert(
+        self,
+        *,
+        missing: str | None = None,
+        unexpected: str | None = None,
+        dtype: Any = None,
+        unrounded: Tensors | None = None,
+        warn: bool = True,
+    ) -> Conversion:
+        """Refuses the problems that the arguments do not allow. `unrounded` has wider source tensors for a cast."""
+        if self.pending:
+            plan = self.with_rules(self.text)
+            return plan.convert(missing=missing, unexpected=unexpected, dtype=dtype, unrounded=unrounded, warn=warn)
+        options = Options.checked(missing, unexpected, dtype, self.target)
+        if refused := [status for status in REFUSED if self.counts[status] and not options.allows(status)]:
+            refuse_problems(self.source.name, refused, self.folded, self.notices)
+        conversion = build_conversion(self._table, options, self.warnings, unrounded)
+        if warn:
+            conversion.warn()
+        return conversion
 
-    def trace(self, id: int) -> list[Stop]:
-        id = int(self._filled_from([id])[0])
-        ends = [self.verdict.place(each) for each in [id, *self.verdict.rivals.get(id, [])] if each < self._results]
-        return trace(ends, self._source)
+    @property
+    def _table(self) -> Table:
+        # No cached_property: before Python 3.12, a slow hook would hold its lock against every other plan.
+        if self._finished is None:
+            self._finished = self._planner.run(self.text, wait=True)
+        return self._finished
 
-    def by_group(self, ids: Rows) -> Iterator[tuple[Group, Rows, Rows]]:
-        """The groups of the resulting rows among `ids`: each with those rows, and their places in `ids`."""
-        places = np.flatnonzero(ids < self._results)
-        group_ids = self.verdict.group_ids[ids[places]]
-        for part in partition([group_ids], len(places)):
-            number = group_ids[part[0]]
-            yield self.verdict.groups[number], ids[places[part]] - self.verdict.starts[number], places[part]
+    def _having(self, statuses: Sequence[str], ties: bool) -> Rows:
+        ids = self._table.having(statuses)
+        return ids if ties else ids[~np.isin(ids, list(self._table.verdict.filler))]
 
-    @cached_property
-    def _describer(self) -> Describer:
-        return Describer(self)
+    def _like(self, rules: str, planner: Planner, relatives: dict[str, "Plan"]) -> "Plan":
+        plan = object.__new__(Plan)
+        plan.source_object, plan.target_object = self.source_object, self.target_object
+        plan.text, plan._planner, plan._relatives = rules, planner, relatives
+        return plan
 
-    def _filled_from(self, ids: Sequence[int] | Rows) -> Rows:
-        ids = np.array(ids, np.int64)
-        for place in np.flatnonzero(ids >= self._results) if self.verdict.filler else []:
-            ids[place] = self.verdict.filler.get(ids[place], ids[place])
-        return ids
+    def __getattr__(self, name: str) -> Any:  # until its callers have moved
+        if name == "planner":
+            self._planner.owner, self._planner.source_object = self, self.source_object
+            return self._planner
+        if name in ("keys", "sources", "records"):
+            return lambda ids: getattr(self._table, name)(np.asarray(ids, np.int64))
+        if name in ("row", "trace"):
 
-    def _own_sources(self, ids: Rows) -> list[tuple[str, ...]]:
-        sources, name = objects([()] * len(ids)), self._source.stored_keys.__getitem__
-        for group, rows, places in self.by_group(ids):
-            sources[places] = objects(tuple(map(name, each)) for each in group.sources(rows).tolist())
-        return sources.tolist()
+            def row(id: int) -> Any:
+                folded = next(each for each in self.folded if id in each._ids)
+                found = folded.members(np.flatnonzero(folded._members == id))[0]
+                return found if name == "row" else found.trace()
+
+            return row
+        if name in ("steps", "verdict", "places", "ids"):
+            return getattr(self._table, name)
+        raise AttributeError(name)

@@ -1,7 +1,8 @@
-"""`Planner`: rule text in, plan out, fast enough to run at every keystroke."""
+"""`Planner`: rule text in, table out, fast enough to run at every keystroke."""
 
 import threading
 from collections.abc import Hashable
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -14,12 +15,10 @@ from ckpt_widgets.plan.engine.quantized import with_parted_weights_failing
 from ckpt_widgets.plan.engine.running import Run, Step
 from ckpt_widgets.plan.engine.sides import KeyIndex, Side
 from ckpt_widgets.plan.engine.status import Target, judge
+from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.hooks import Hooks
-from ckpt_widgets.plan.plan import Plan
 from ckpt_widgets.rules.ops.base import Call
 from ckpt_widgets.rules.syntax import Rule, parse
-
-_PLANS_KEPT = 4
 
 
 class Planner:
@@ -30,10 +29,11 @@ class Planner:
         self.source: Checkpoint = as_checkpoint(source)
         self.target: Checkpoint | None = None if target is None else as_checkpoint(target)
         self.codes = Numbers()
-        self.samples: dict[Hashable, Any] = {}  # what the checks have learned from values
+        self._samples: dict[Hashable, Any] = {}  # what the checks have learned from values
         self.lock = threading.RLock()
         self._steps: list[Step] = []
-        self._plans: dict[str, Plan] = {}
+        self.plans_lock = threading.Lock()  # apart, so that a run in a thread keeps nobody from a finished plan
+        self.owner: Any = None
         self._learned: dict[Hashable, Outcome] = {}
 
     @cached_property
@@ -49,8 +49,9 @@ class Planner:
         return KeyIndex(self.target_side.groups if self.target_side else [])
 
     def with_hooks(self, hooks: Hooks) -> "Planner":
-        planner = Planner(self.source, self.target, hooks)
-        planner.source_object, planner.target_object = self.source_object, self.target_object
+        """It shares the folded sides, but nothing that a hook had a say in."""
+        planner = copy(self)
+        planner.hooks, planner._steps, planner._learned, planner.owner = hooks, [], {}, None
         return planner
 
     def parse(self, text: str) -> tuple[Rule, ...]:
@@ -64,22 +65,27 @@ class Planner:
                     raise rule.error(f"The Converter has no function {op.name}.{known} {advice}", field)
         return rules
 
-    def plan(self, text: str, *, wait: bool = True) -> Plan:
+    def run(self, text: str, *, wait: bool) -> Table:
         """With `wait=False` no values are read for a hook, and the rows that need them are pending."""
         while True:
             with self.lock, gc_paused():
-                if text in self._plans:
-                    return self._plans[text]
-                plan, hook_run = self._plan(text)
-                if not hook_run.waiting:
-                    self._plans = dict([*self._plans.items(), (text, plan)][-_PLANS_KEPT:])
+                table, hook_run = self._run(text)
             if not wait or not hook_run.waiting:
-                return plan
+                return table
             for question, answer in hook_run.waiting.items():
                 if question not in self._learned:
                     self._learned[question] = answer()
 
-    def _plan(self, text: str) -> tuple[Plan, HookRun]:
+    def plan(self, text: str, *, wait: bool = True) -> Any:  # until its callers have moved
+        if self.owner is None:
+            from importlib import import_module
+
+            self.owner = import_module("ckpt_widgets.plan.plan").Plan(self.source, self.target, "", self.hooks)
+            self.owner._planner, self.owner.source_object = self, self.source_object
+            self.owner.target_object = self.target_object
+        return self.owner.with_rules(text, wait=wait)
+
+    def _run(self, text: str) -> tuple[Table, HookRun]:
         rules, source = self.parse(text), self.source_side
         run = Run(rules, source, self.target_side, self.index, self.hooks, HookRun(source, self._learned))
         steps: list[Step] = []
@@ -91,4 +97,5 @@ class Planner:
             steps.append(run.step(rule, steps[-1].groups if steps else source.groups))
         self._steps = steps
         groups = with_parted_weights_failing(run.with_hooks(steps[-1].groups if steps else source.groups), source)
-        return Plan(self, text, steps, judge(groups, self.target_side, self.index)), run.hook_run
+        verdict = judge(groups, self.target_side, self.index)
+        return Table(source, self.target_side, steps, verdict, self.target_object, self._samples), run.hook_run

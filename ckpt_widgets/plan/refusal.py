@@ -1,32 +1,40 @@
 """Refusing a plan with problems, in words that list them."""
 
+from collections.abc import Sequence
+from typing import NoReturn
+
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import counted, listed
-from ckpt_widgets.plan.engine.status import REFUSED
-from ckpt_widgets.plan.plan import Plan
+from ckpt_widgets.plan.lints import Notice
+from ckpt_widgets.plan.rows import FoldedRow
 
-_MOST_LISTED = 12
+_MOST_ROWS, _MOST_KEYS = 12, 3
 _WAYS_THROUGH = {
     "missing": 'missing="skip" leaves missing keys out, and missing="target" takes the target\'s values.',
     "unexpected": 'unexpected="drop" leaves unexpected keys out, and unexpected="keep" keeps them.',
 }
 
 
-def refuse_problems(plan: Plan, allowed: set[str]) -> None:
-    refused = [name for name in REFUSED if name not in allowed]
-    if not (found := [name for name in refused if plan.counts[name]]):
-        return
-    lines = [f"The plan for {plan.planner.source.name} has problems, so nothing was converted."]
-    for name in found:
-        rows = [row for row in plan.folded if row.status == name]
-        lines.append(f"{name} ({counted(plan.counts[name], 'key')}):")
-        for row in rows[:_MOST_LISTED]:
-            more = f" and {row.count - 3:,} more like them" if row.count > 3 else ""
-            shapes = f"{list(row.shape or ())}, and the target has {list(row.target_shape or ())}. "
-            detail = {"shape_mismatch": shapes, "collision": f"from {listed(plan.sources(row.rows[:1])[0])}. "}
-            hint = "" if name in _WAYS_THROUGH else f": {detail.get(name, '')}{row.hint}"
-            lines.append(f"  {', '.join(plan.keys(row.rows[:3]))}{more}{hint}")
-        lines += [f"  and {sum(row.count for row in rows[_MOST_LISTED:]):,} more"] if rows[_MOST_LISTED:] else []
-    lines += [notice.message for notice in plan.notices if notice.kind == "unmatched"][:_MOST_LISTED]
-    lines += ["Mend the rules; .plan has every row.", *(_WAYS_THROUGH[name] for name in found if name in _WAYS_THROUGH)]
+def refuse_problems(name: str, statuses: list[str], folded: Sequence[FoldedRow], notices: list[Notice]) -> NoReturn:
+    lines = [f"The plan for {name} has problems, so nothing was converted."]
+    for status in statuses:
+        rows = [row for row in folded if row.status == status]
+        lines.append(f"{status} ({counted(sum(row.count for row in rows), 'key')}):")
+        lines += (f"  {_problem(row)}" for row in rows[:_MOST_ROWS])
+        if rest := rows[_MOST_ROWS:]:
+            lines.append(f"  and {sum(row.count for row in rest):,} more")
+    lines += [notice.message for notice in notices if notice.kind == "unmatched"][:_MOST_ROWS]
+    lines.append("Fix the rules; .plan has every row.")
+    lines += (_WAYS_THROUGH[status] for status in statuses if status in _WAYS_THROUGH)
     raise CheckpointError("\n".join(lines))
+
+
+def _problem(row: FoldedRow) -> str:
+    keys = ", ".join(row.keys(slice(_MOST_KEYS)))
+    if row.count > _MOST_KEYS:
+        keys += f" and {row.count - _MOST_KEYS:,} more like them"
+    if row.status == "shape_mismatch":
+        return f"{keys}: {list(row.shape or ())}, and the target has {list(row.target_shape or ())}. {row.hint}"
+    if row.status == "collision":
+        return f"{keys}: from {listed(row.sources([0])[0])}. {row.hint}"
+    return keys if row.status in _WAYS_THROUGH else f"{keys}: {row.hint}"

@@ -19,11 +19,18 @@ class Numbers(dict[str, int]):
 
     def __init__(self) -> None:
         self.spellings: list[str] = []
+        self._values = np.empty(0, np.int64)
 
     def __missing__(self, spelling: str) -> int:
         self[spelling] = code = len(self.spellings)
         self.spellings.append(spelling)
         return code
+
+    def values_of_codes(self) -> np.ndarray:
+        """The number that each code spells. One of more than 18 digits is cut short."""
+        if len(self._values) < len(self.spellings):
+            self._values = np.array([int(each.lstrip("0")[:18] or 0) for each in self.spellings], np.int64)
+        return self._values
 
     def at(self, column: Column, row: int) -> str:
         return self.spellings[column if isinstance(column, int) else column[row]]

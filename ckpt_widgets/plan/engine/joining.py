@@ -16,7 +16,6 @@ from ckpt_widgets.rules.patterns import Text
 from ckpt_widgets.rules.syntax import Rule
 
 _MOST_ABSENT_TO_LIST = 10_000
-_MAX_DIGITS = 18
 
 
 def joined(hits: Sequence[Hit], op: Join, rule: Rule, codes: Numbers, *, compare_lengths: bool) -> Iterator[Hit]:
@@ -52,8 +51,7 @@ def _slots(family: list[Hit], name: str | None, codes: Numbers) -> tuple[np.ndar
         return np.repeat(choices, counts), range(max(choices) + 1)
     spelled = end_to_end([columns_of(dict(hit.match.captures)[name], hit.group, codes)[0] for hit in family], counts)
     used = np.flatnonzero(np.bincount(spelled))
-    numbers = [int(codes.spellings[code].lstrip("0")[:_MAX_DIGITS] or 0) for code in used.tolist()]
-    values, ranks = np.unique(numbers, return_inverse=True)
+    values, ranks = np.unique(codes.values_of_codes()[used], return_inverse=True)
     rank_of = np.zeros(used[-1] + 1, np.int64)
     rank_of[used] = ranks
     return rank_of[spelled], values.tolist()

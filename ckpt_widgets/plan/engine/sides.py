@@ -41,6 +41,24 @@ class Side:
         return dict(zip(self.keys, range(len(self.keys)), strict=True))
 
     @cached_property
+    def numbers(self) -> np.ndarray:
+        """[position, slot]: the numbers in each key, and -1 after the last."""
+        table = np.full((len(self.keys), max((len(group.numbers) for group in self.groups), default=0)), -1)
+        values = self.codes.values_of_codes()
+        for group in self.groups:
+            for slot, column in enumerate(group.numbers):
+                table[group.order, slot] = values[column]
+        return table
+
+    @cached_property
+    def natural_ranks(self) -> np.ndarray:
+        """Sorts keys of one template by their numbers."""
+        ranks = np.arange(len(self.keys))
+        if self.numbers.size:
+            ranks[np.lexsort(self.numbers.T[::-1])] = np.arange(len(ranks))
+        return ranks
+
+    @cached_property
     def helpers(self) -> np.ndarray:
         """[position, n]: the positions of a quantized weight's helpers, in the order of its roles."""
         quantized = self.checkpoint.quantized

@@ -2,11 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.lints import layouts, rule_text, scales, values
 from ckpt_widgets.plan.lints.base import Notice, results_of
-
-if TYPE_CHECKING:
-    from ckpt_widgets.plan.plan import Plan
 
 _CHECKS = (
     rule_text.unmatched,
@@ -23,6 +21,6 @@ _CHECKS = (
 )
 
 
-def find_notices(plan: "Plan") -> list[Notice]:
-    results = results_of(plan)
-    return [notice for check in _CHECKS for notice in check(plan, results)]
+def find_notices(table: Table) -> list[Notice]:
+    results = results_of(table)
+    return [notice for check in _CHECKS for notice in check(table, results)]

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ckpt_widgets.plan.engine.groups import HOOK_LINE, Group
 from ckpt_widgets.plan.engine.status import HIDDEN
+from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.hooks import Hooked
 from ckpt_widgets.rules.writing import pattern_for, quote
-
-if TYPE_CHECKING:
-    from ckpt_widgets.plan.plan import Plan
 
 _MOST_KEYS_IN_A_RULE = 64
 
@@ -38,19 +36,19 @@ class Result(NamedTuple):
         return any(isinstance(op, Hooked) for _, op in self.group.ops)
 
 
-def results_of(plan: "Plan") -> list[Result]:
-    verdict = plan.verdict
+def results_of(table: Table) -> list[Result]:
+    verdict = table.verdict
     firsts = verdict.starts[:-1]
     rows = map(Result, verdict.groups, verdict.status[firsts].tolist(), verdict.target[firsts].tolist())
     return [row for row in rows if row.status != HIDDEN and not (row.group.fault or row.group.is_dropped)]
 
 
-def added_ops(plan: "Plan", groups: list[Group], op: str) -> Iterator[tuple[str, str, tuple[Group, ...]]]:
+def added_ops(table: Table, groups: list[Group], op: str) -> Iterator[tuple[str, str, tuple[Group, ...]]]:
     """For each template among the groups: its label, a rule that applies `op` to just them, and those groups."""
     if not groups:
         return
-    codes, chosen = plan.planner.codes, set(groups)
-    seen = {group: _before_hooks(group) for group in plan.verdict.groups if not group.is_dropped}
+    codes, chosen = table.codes, set(groups)
+    seen = {group: _before_hooks(group) for group in table.verdict.groups if not group.is_dropped}
     templates = {seen[group].template for group in groups}
     taken = {each.label(codes) for group, each in seen.items() if each.template in templates and group not in chosen}
     by_label: dict[str, list[Group]] = {}

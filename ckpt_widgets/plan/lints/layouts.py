@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckpt_widgets.core.dtypes import is_floating
 from ckpt_widgets.core.wording import listed
@@ -13,14 +13,12 @@ from ckpt_widgets.model.kinds import EMBEDDING, kind_of
 from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.engine.sides import Side
 from ckpt_widgets.plan.engine.status import DTYPE_MISMATCH, SHAPE_MISMATCH
+from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.lints.base import Notice, Result, added_ops
 from ckpt_widgets.rules.ops.base import Op
 from ckpt_widgets.rules.ops.layout import Permute, Transpose
 from ckpt_widgets.rules.ops.parts import Concat, Split, Stack
 from ckpt_widgets.rules.syntax import Rule
-
-if TYPE_CHECKING:
-    from ckpt_widgets.plan.plan import Plan
 
 _QKV = re.compile(r"(?i)qkv|query_key_value")
 _QKV_BY_HEAD = re.compile(r"query_key_value|linear_qkv|\bwqkv\b")
@@ -33,25 +31,25 @@ def _swaps_axes(op: Op) -> bool:
     return isinstance(op, Transpose) or (isinstance(op, Permute) and op.axes in ((1, 0), (0, 2, 1)))
 
 
-def transposed_twice(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+def transposed_twice(table: Table, results: list[Result]) -> Iterator[Notice]:
     found: dict[tuple[int, ...], list[Group]] = {}
     for group, _, _ in results:
         if len(group.ops) > 1 and len(lines := tuple(line for line, op in group.ops if _swaps_axes(op))) > 1:
             found.setdefault(lines, []).append(group)
     for lines, groups in found.items():
-        names = listed(dict.fromkeys(group.label(plan.planner.codes) for group in groups))
+        names = listed(dict.fromkeys(group.label(table.codes) for group in groups))
         where = " and ".join(f"line {line}" for line in dict.fromkeys(lines))
         message = f"{names}: transposed twice, by {where}. Narrow one rule, or use one permute if both are meant."
         yield Notice("transposed-twice", message, lines[-1], groups=tuple(groups))
 
 
-def squares(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+def squares(table: Table, results: list[Result]) -> Iterator[Notice]:
     """A square weight fits either way round, so its nearest relatives that are not square must tell."""
     weights = [each for each in results if len(each.group.spec.shape) in (2, 3) and is_floating(each.group.spec.dtype)]
-    needs = {each.group: _needs_transpose(plan, each) for each in weights}
+    needs = {each.group: _needs_transpose(table, each) for each in weights}
     if not any(needs.values()):
         return
-    weights = [each for each in weights if needs[each.group] or not _is_embedding(plan, each.group)]
+    weights = [each for each in weights if needs[each.group] or not _is_embedding(table, each.group)]
     votes = Counter(
         (family, needs[each.group])
         for each in weights
@@ -66,7 +64,7 @@ def squares(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
             tallies = ((votes[family, True], votes[family, False]) for family in _families(group))
             transposed, plain = next(filter(any, tallies), (0, 1))
             suspects += [group] if transposed >= plain else []
-    for label, offer, groups in added_ops(plan, suspects, "transpose"):
+    for label, offer, groups in added_ops(table, suspects, "transpose"):
         message = (
             f"{label} is square and is not transposed, though its siblings need transpose: its shape would hide the "
             f"fault. Add {offer or 'a transpose'}, or permute with the axes in order if it is right as it is."
@@ -74,15 +72,15 @@ def squares(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
         yield Notice("square", message, offer=offer, groups=groups)
 
 
-def _needs_transpose(plan: "Plan", result: Result) -> bool | None:
+def _needs_transpose(table: Table, result: Result) -> bool | None:
     """None where the result says nothing either way."""
-    shape, target = result.group.spec.shape, plan.planner.target_side
+    shape, target = result.group.spec.shape, table.target
     is_transposed = sum(_swaps_axes(op) for _, op in result.group.ops) % 2 == 1
     if target and result.status == SHAPE_MISMATCH:
         is_reversed = target.records[result.target].shape == (*shape[:-2], shape[-1], shape[-2])
         return not is_transposed if is_reversed else None
     if is_transposed:  # one that was square from the start shows no need
-        return len(set(plan.planner.source_side.records[result.group.order[0]].shape[-2:])) > 1 or None
+        return len(set(table.source.records[result.group.order[0]].shape[-2:])) > 1 or None
     return False if result.status >= DTYPE_MISMATCH and shape[-1] != shape[-2] and 1 not in shape else None
 
 
@@ -92,28 +90,28 @@ def _families(group: Group) -> list[tuple[int, str]]:
     return [(len(group.spec.shape), ".".join(segments[:depth])) for depth in reversed(range(len(segments)))]
 
 
-def _is_embedding(plan: "Plan", group: Group) -> bool:
-    source, samples, position = plan.planner.source_side, plan.planner.samples, int(group.order[0])
+def _is_embedding(table: Table, group: Group) -> bool:
+    source, samples, position = table.source, table.samples, int(group.order[0])
     if (question := ("is an embedding", position)) not in samples:
         is_named_so = source.records[position].native_name.startswith("embedding")
         samples[question] = is_named_so or kind_of(source.keys[position], source.tensors) == EMBEDDING
     return bool(samples[question])
 
 
-def fused_orders(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+def fused_orders(table: Table, results: list[Result]) -> Iterator[Notice]:
     """A plain split or concat has the right shapes whichever way the fused rows are ordered."""
-    planner, source = plan.planner, plan.planner.source_side
+    source = table.source
     found: dict[tuple[int, bool], dict[Group, str]] = {}
     for group, _, _ in results:
         for line, op in group.ops:
             if isinstance(op, Split | Concat) and op.groups is None:
                 is_split = isinstance(op, Split)
-                name = source.labels[source.group_ids[group.order[0]]] if is_split else group.label(planner.codes)
+                name = source.labels[source.group_ids[group.order[0]]] if is_split else group.label(table.codes)
                 if _QKV.search(name) or _GATE_UP.search(name):
                     found.setdefault((line, is_split), {})[group] = name
-    rules = {step.rule.line: step.rule for step in plan.steps}
+    rules = {step.rule.line: step.rule for step in table.steps}
     for (line, is_split), names in found.items():
-        yield _fused_notice(rules[line], names, is_split, source if is_split else planner.target_side)
+        yield _fused_notice(rules[line], names, is_split, source if is_split else table.target)
 
 
 def _fused_notice(rule: Rule, names: dict[Group, str], is_split: bool, side: Side | None) -> Notice:
@@ -140,9 +138,9 @@ def _fused_notice(rule: Rule, names: dict[Group, str], is_split: bool, side: Sid
     return Notice("fused-order", message, rule.line, "warning" if is_likely else "note", offer, bool(offer), groups)
 
 
-def uneven_stacks(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+def uneven_stacks(table: Table, results: list[Result]) -> Iterator[Notice]:
     """With no target, only its siblings can show that a stack lacks its last member."""
-    if plan.planner.target is not None:
+    if table.target:
         return
     siblings: dict[str, list[Group]] = {}
     for group, _, _ in results:
@@ -154,19 +152,17 @@ def uneven_stacks(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
             for group in groups
         }
         if len({frozenset(each) for each in lengths.values()}) > 1:
-            stated = listed(
-                dict.fromkeys(f"{each.label(plan.planner.codes)} has {each.spec.shape[0]}" for each in groups), 6
-            )
+            stated = listed(dict.fromkeys(f"{each.label(table.codes)} has {each.spec.shape[0]}" for each in groups), 6)
             message = f"Stacks of one module differ in length, so a last member may be absent: {stated}."
             yield Notice("uneven-stacks", message, groups=tuple(groups))
 
 
-def target_keys(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+def target_keys(table: Table, results: list[Result]) -> Iterator[Notice]:
     """transformers renames and fuses some weights as it loads them, so one model has two sets of keys."""
-    target = plan.planner.target
-    if target is None:
+    if table.target is None:
         return
-    if hasattr(plan.planner.target_object, "save_pretrained"):
+    target = table.target.checkpoint
+    if hasattr(table.target_object, "save_pretrained"):
         message = (
             "The target's keys are those of the model in memory, which load_state_dict takes. "
             "save_pretrained may write others; to aim at those, give a saved folder as the target."

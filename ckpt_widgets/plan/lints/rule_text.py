@@ -1,26 +1,23 @@
 """Rules that do not do what they seem to."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ckpt_widgets.plan.engine.columns import Numbers
 from ckpt_widgets.plan.engine.groups import Group
+from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.lints.base import Notice, Result
 from ckpt_widgets.rules.ops.base import Drop
 from ckpt_widgets.rules.ops.parts import Split
 from ckpt_widgets.rules.patterns import SLOT, Match, Pattern, match_key
 from ckpt_widgets.rules.syntax import Rule
 
-if TYPE_CHECKING:
-    from ckpt_widgets.plan.plan import Plan
 
-
-def unmatched(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+def unmatched(table: Table, results: list[Result]) -> Iterator[Notice]:
     shown = {line for each in results if each.group.role.is_implied for line in each.group.lines}
-    for step in plan.steps:
+    for step in table.steps:
         rule = step.rule
         if not step.hits:
-            cause = _why_unmatched(plan, rule, step.groups)
+            cause = _why_unmatched(table, rule, step.groups)
         elif rule.line not in shown and all(hit.group.role.is_implied for hit in step.hits) and Drop() not in rule.ops:
             cause = " The source leaves that key out, because it is tied. To write it out, use copy."
         else:
@@ -28,12 +25,12 @@ def unmatched(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
         yield Notice("unmatched", f"Line {rule.line} ({rule.pattern.field.text}) matches no key.{cause}", rule.line)
 
 
-def _why_unmatched(plan: "Plan", rule: Rule, groups: list[Group]) -> str:
-    pattern, codes = rule.pattern, plan.planner.codes
+def _why_unmatched(table: Table, rule: Rule, groups: list[Group]) -> str:
+    pattern, codes = rule.pattern, table.codes
     alike = [group for group in groups if not group.is_dropped and pattern.may_match(group.template)]
     if rule.conditions and any(_match(pattern, group, codes) for group in alike):
         return " Its where excludes every key that the pattern finds."
-    if any(_match(pattern, group, codes) for group in plan.planner.source_side.groups):
+    if any(_match(pattern, group, codes) for group in table.source.groups):
         return " A rule above has already renamed or dropped the keys that it would match."
     if "#" in pattern.field.text and not pattern.is_regex:
         return " For a number, write {i} in place of #."
@@ -51,19 +48,17 @@ def _match(pattern: Pattern, group: Group, codes: Numbers, row: int = 0) -> Matc
         return None
 
 
-def swaps(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+def swaps(table: Table, results: list[Result]) -> Iterator[Notice]:
     """`a -> b` and then `b -> a` leaves both called a."""
-    renaming = {step.rule.line for step in plan.steps if step.hits and _renames(step.rule)}
-    for step in plan.steps:
+    renaming = {step.rule.line for step in table.steps if step.hits and _renames(step.rule)}
+    for step in table.steps:
         line = step.rule.line
         if line not in renaming or len(step.hits) < 2 or min(renaming) == line or step.rule.pattern.is_regex:
             continue
         earlier = {each for each in renaming if each < line}
         givers: dict[int, set[int]] = {}  # for each item of the brace lists, which is a name of its own
         for group, match in step.hits:
-            giver = (
-                0 if earlier.isdisjoint(group.lines) else _giver(group, match, step.rule.pattern, plan.planner.codes)
-            )
+            giver = 0 if earlier.isdisjoint(group.lines) else _giver(group, match, step.rule.pattern, table.codes)
             givers.setdefault(match.choice, set()).add(giver)
         if (giver := max((max(lines) for lines in givers.values() if len(lines) > 1), default=0)) in renaming:
             touched = tuple(each.group for each in results if giver in each.group.lines and line in each.group.lines)
@@ -92,8 +87,8 @@ def _giver(group: Group, match: Match, pattern: Pattern, codes: Numbers) -> int:
     return 0
 
 
-def guessed_sizes(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
-    for step in plan.steps:
+def guessed_sizes(table: Table, results: list[Result]) -> Iterator[Notice]:
+    for step in table.steps:
         line = step.rule.line
         split = tuple(
             each.group
@@ -103,7 +98,7 @@ def guessed_sizes(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
             )
         )
         if split:
-            lack = "There is no target" if plan.planner.target is None else "The target does not have its parts"
+            lack = "There is no target" if table.target is None else "The target does not have its parts"
             message = (
                 f"Line {line} splits evenly. {lack} to take the sizes from, and q, k and v differ under "
                 "grouped-query attention. To be sure, state them, as in split 0 4096 1024 1024."

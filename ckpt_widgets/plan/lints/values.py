@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,34 +15,32 @@ from ckpt_widgets.plan.engine.building import Builder
 from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.engine.sides import Side
 from ckpt_widgets.plan.engine.status import DTYPE_MISMATCH
+from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.lints.base import Notice, Result, added_ops
 from ckpt_widgets.rules.ops.numeric import Cast, holds_every_value
-
-if TYPE_CHECKING:
-    from ckpt_widgets.plan.plan import Plan
 
 _GAIN = re.compile(r"(?i)(?:norm[^.]*|(?:^|[._])ln(?:_?[0-9f]+|_[a-z]+)?)(?:\.[0-9]+)?\.(?:weight|scale|gamma|g|w)$")
 _SAMPLE = 1024
 
 
-def norm_offsets(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
+def norm_offsets(table: Table, results: list[Result]) -> Iterator[Notice]:
     """Some norms multiply by their gain, others by 1 + gain. A fresh target shows which: its gains are 1 or 0.
 
     This is the one check that reads values: the start of one vector for each template, once.
     """
-    target, samples = plan.planner.target_side, plan.planner.samples
+    target, samples = table.target, table.samples
     found: dict[int, list[Group]] = {}
     for each in results:
         group = each.group
         if target and len(group.spec.shape) == 1 and each.target >= 0 and each.status >= DTYPE_MISMATCH:
             question = "gain offset", int(group.order[0]), each.target, tuple(op for _, op in group.ops)
             if question not in samples:
-                samples[question] = 0 if each.is_hooked else _offset(plan, group, target, each.target)
+                samples[question] = 0 if each.is_hooked else _offset(table, group, target, each.target)
             if samples[question]:
                 found.setdefault(samples[question], []).append(group)
     for offset, groups in found.items():
         ours, theirs, layer = (1, 0, "the target's") if offset < 0 else (0, 1, "the source's")
-        for label, offer, members in added_ops(plan, groups, f"add {offset}"):
+        for label, offer, members in added_ops(table, groups, f"add {offset}"):
             message = (
                 f"{label}: the source's norm gains are near {ours} and the target's near {theirs}, so {layer} layer "
                 f"probably adds 1 to them. If so, mend it with {offer or f'add {offset}'}"
@@ -51,7 +48,7 @@ def norm_offsets(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
             yield Notice("norm-offset", message, offer=offer, groups=members)
 
 
-def _offset(plan: "Plan", group: Group, target: Side, position: int) -> int:
+def _offset(table: Table, group: Group, target: Side, position: int) -> int:
     key = target.keys[position]
     # A batch norm may start with gains of 0, and adds nothing to them.
     if not _GAIN.search(key) or key.rpartition(".")[0] + ".running_mean" in target.tensors:
@@ -60,7 +57,7 @@ def _offset(plan: "Plan", group: Group, target: Side, position: int) -> int:
         theirs = _sample(target.records[position])
         if not (np.abs(theirs).max() < 0.1 or (theirs == 1).all()):
             return 0
-        ours = _sample(Builder(plan.planner.source_side).records(group, np.zeros(1, np.int64))[0])
+        ours = _sample(Builder(table.source).records(group, np.zeros(1, np.int64))[0])
     except CheckpointError:  # there are no values, or they cannot be read now; the conversion will say so
         return 0
     if theirs[0] == 1:
@@ -77,8 +74,8 @@ def _sample(record: TensorRecord) -> np.ndarray:
     return read_array(start).astype(np.float64).clip(-1e6, 1e6)
 
 
-def integer_casts(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
-    source, found = plan.planner.source_side, dict[int, list[Group]]()
+def integer_casts(table: Table, results: list[Result]) -> Iterator[Notice]:
+    source, found = table.source, dict[int, list[Group]]()
     for group, _, _ in results:
         for line, op in group.ops:
             dtype = source.records[group.order[0]].dtype
@@ -86,6 +83,6 @@ def integer_casts(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
             if isinstance(op, Cast) and is_counter and is_floating(op.dtype) and not holds_every_value(op.dtype, dtype):
                 found.setdefault(line, []).append(group)
     for line, groups in found.items():
-        names = listed(dict.fromkeys(group.label(plan.planner.codes) for group in groups))
+        names = listed(dict.fromkeys(group.label(table.codes) for group in groups))
         message = f"Line {line} casts integers to a floating type, which rounds large ones: {names}. Add a where."
         yield Notice("integer-cast", message, line, groups=tuple(groups))
