@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _NOTABLE_ROUNDING_LOSS = 0.1
 _HOOK_FIELDS = {"source2target_rule": "rename", "transfer_weight": "transfer"}
-_NOT_FOR_WORKERS = ("_plan", "_warned_of", "_merge", "adapter_options", "_watchers")
+_NOT_FOR_WORKERS = ("_arguments", "_plan", "_warned_of", "_merge", "adapter_options", "_watchers")
 
 
 class Converter:
@@ -39,6 +39,13 @@ class Converter:
     rules: `source2target_rule(key)` returns the new key, and `transfer_weight(key, weight)` the new tensor; either may
     return `DROP`. `functions` names what `call` rules may call. `adapter` is a LoRA adapter to merge into the source.
     """
+
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "Converter":
+        converter = super().__new__(cls)
+        converter._arguments = arguments, keywords  # so that the editor can write a subclass's own call again
+        return converter
 
     def __init__(
         self,
@@ -123,6 +130,12 @@ class Converter:
         """A copy on another source, such as another group, with the same rules, hooks and adapter."""
         twin = copy(self)
         twin._open(source, self._plan.target_object, self.rules, self._plan.hooks)
+        return twin
+
+    def with_target(self, target: Any) -> "Converter":
+        """A copy onto another target, with the same rules, hooks and adapter."""
+        twin = copy(self)
+        twin._plan = self._plan.with_target(target)
         return twin
 
     def watch(self, method: Callable[[], None]) -> None:
@@ -228,10 +241,11 @@ class Converter:
 
     def __delattr__(self, name: str) -> None:
         """Deleting a hook brings back the class's own method, if it has one."""
-        if name not in _HOOK_FIELDS:
-            return super().__delattr__(name)
-        vars(self).pop(name, None)
-        self._set_hook(name, self._override(name))
+        if name in _HOOK_FIELDS:
+            vars(self).pop(name, None)
+            self._set_hook(name, self._override(name))
+        else:
+            super().__delattr__(name)
 
     def __copy__(self) -> "Converter":
         """A converter whose rules are its own, on the same open checkpoints."""

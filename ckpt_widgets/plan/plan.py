@@ -90,6 +90,11 @@ class Plan:
         has_hooks = self.hooks.rename or self.hooks.transfer
         return self.with_hooks(Hooks(functions=self.hooks.functions)) if has_hooks else self
 
+    def with_target(self, target: Any) -> "Plan":
+        plan = self._like(self.text, Planner(self.source, target, self.hooks), {})
+        plan.target_object = target
+        return plan.deferred(self.text)
+
     def with_sides(self, source: Any, target: Any) -> "Plan":
         """The same rules and hooks on checkpoints that stand in for these, such as a merge or a sample of them."""
         planner = Planner(source, target, self.hooks)

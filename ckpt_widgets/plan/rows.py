@@ -15,7 +15,7 @@ from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.model.templates import fold, fold_digits
 from ckpt_widgets.plan.engine.columns import Rows, identify, rows_by_id
 from ckpt_widgets.plan.engine.groups import Group
-from ckpt_widgets.plan.engine.numbering import numbers_label
+from ckpt_widgets.plan.engine.numbering import key_numbers_label, numbers_label
 from ckpt_widgets.plan.engine.status import HIDDEN, STATUSES
 from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.engine.tracing import Stop, trace
@@ -100,6 +100,11 @@ class FoldedRow(Description):
     def numbers(self) -> str:
         """Which numbers go where, such as `0–11 → 0–11`. Empty for a single key."""
         return numbers_label(self._table, self._ids) if self.count > 1 else ""
+
+    @cached_property
+    def key_numbers(self) -> str:
+        """The numbers that vary among its keys, such as `0–5 · 0–1`."""
+        return key_numbers_label(self._table, self._ids)
 
     @property
     def source_positions(self) -> np.ndarray:

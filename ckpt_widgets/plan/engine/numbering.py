@@ -11,22 +11,28 @@ _MOST_RUNS = 4
 
 def numbers_label(table: Table, ids: Rows) -> str:
     """Such as `0–11 → 0–11`, or `0–1 → 10–11, 2–11 → 0–9`, for rows that differ in their numbers alone."""
-    results = table.filled_from(ids)
-    if table.target and ids[0] >= table.results:
-        new = table.target.numbers[ids - table.results]
-    else:
-        new = result_numbers(table, ids)
+    results, new = table.filled_from(ids), _key_numbers(table, ids)
     if results[0] >= table.results or table.verdict.place(int(results[0]))[0].is_dropped:
         return _ranges(_varying(new))
     old = table.source.numbers[table.places[results]]
     olds, news = _varying(old), _varying(new)
     if len(olds) == len(news) and all(map(_decides, olds, news)):
         # A number that is the same in every key is told only where a rule changes it.
-        if np.array_equal(_slots(old), _slots(new)) and np.array_equal(_varies(old), _varies(new)):
+        if np.array_equal(_varies(old), _varies(new)):
             told = _varies(old) | (old[0, : _slots(old)] != new[0, : _slots(new)])
             olds, news = list(old.T[: len(told)][told]), list(new.T[: len(told)][told])
         return " · ".join(map(_runs, olds, news))
     return f"{_ranges(olds)} → {_ranges(news)}".removeprefix(" ").removesuffix(" → ")
+
+
+def key_numbers_label(table: Table, ids: Rows) -> str:
+    return _ranges(_varying(_key_numbers(table, ids)))
+
+
+def _key_numbers(table: Table, ids: Rows) -> np.ndarray:
+    if table.target and ids[0] >= table.results:
+        return table.target.numbers[ids - table.results]
+    return result_numbers(table, ids)
 
 
 def result_numbers(table: Table, ids: Rows) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Checks for faults that shapes cannot show."""
 
-from typing import TYPE_CHECKING
-
 from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.lints import layouts, rule_text, scales, values
 from ckpt_widgets.plan.lints.base import Notice, results_of
