@@ -19,7 +19,8 @@ from ckpt_widgets.formats.folders.ranks import Join
 from ckpt_widgets.formats.opening import open_source
 from ckpt_widgets.model.frame import build_frame
 from ckpt_widgets.model.problems import tensor_problems
-from ckpt_widgets.model.quantization.binding import Quantized, bind_quantized
+from ckpt_widgets.model.quantization.binding import bind_quantized
+from ckpt_widgets.model.quantization.weight import Quantized
 
 if TYPE_CHECKING:
     import torch
@@ -112,14 +113,11 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     @cached_property
     def quantized(self) -> dict[str, Quantized]:
         """The packed and scaled weights, by key."""
-        sidecars = self.contents.sidecars
-        config = sidecars.get("config.json", {})
-        stated = config.get("quantization_config") or config.get("quantization") or sidecars.get("quantize_config.json")
-        return bind_quantized(self.records, stated if isinstance(stated, dict) else {})
+        return bind_quantized(self.records, self.contents.sidecars, self.contents.meta)
 
     def stats(self, executor: Executor | None = None) -> pd.DataFrame:
         """Read every value. By key: counts of nan, inf and zero; min, max, mean, std and norm of the finite values."""
-        from ckpt_widgets.core.scan import stats_frame
+        from ckpt_widgets.core.scanning.scan import stats_frame
 
         return stats_frame(self.records, executor=executor)
 

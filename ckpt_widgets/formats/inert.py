@@ -29,6 +29,7 @@ class Inert:
     state: Any = None
     items: dict[Any, Any] = field(default_factory=dict)
     elements: list[Any] = field(default_factory=list)
+    is_new: bool = False  # the pickle asked for `maker.__new__`, and not for a call
 
     @property
     def class_name(self) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.formats.files.windows import Latin1Text, Window
 from ckpt_widgets.formats.inert import Inert
+from ckpt_widgets.formats.live_models import has_variables, variables_of
 
 Path = tuple[Any, ...]  # dict keys and list positions, outermost first
 Recognizer = Callable[[Any], TensorRecord | None]
@@ -72,7 +73,9 @@ class Nesting:
         if isinstance(node, Window | Latin1Text):  # bytes that opening has skipped
             blob = node.measured if isinstance(node, Latin1Text) else node
             return Window(blob, 0, blob.size).read()
-        if not isinstance(node, type) and callable(getattr(node, "state_dict", None)):
+        if has_variables(node):
+            node = variables_of(node)
+        elif not isinstance(node, type) and callable(getattr(node, "state_dict", None)):
             node = node.state_dict()
         if isinstance(node, Mapping):
             kind = next((kind for kind in (OrderedDict, Counter) if isinstance(node, kind)), dict)

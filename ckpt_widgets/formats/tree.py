@@ -10,6 +10,7 @@ from ckpt_widgets.core import limits
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.inert import Global, Inert
+from ckpt_widgets.formats.live_models import has_variables, variables_of
 from ckpt_widgets.formats.nesting import Recognizer
 
 NOTHING: Any = object()  # what is left of a node that held only tensors
@@ -144,10 +145,11 @@ class TreeWalker:
 
 
 def is_module(node: Any) -> bool:
-    """Whether the node is a torch module, a Paddle layer or a `MixModule`, live or pickled."""
+    """Whether the node is a model of torch, Paddle, Keras or Flax NNX, or a `MixModule`, live or pickled."""
     if isinstance(node, Inert):
         return "_parameters" in node.attributes and "_modules" in node.attributes
-    return not isinstance(node, type) and callable(node) and callable(getattr(node, "state_dict", None))
+    has_state_dict = not isinstance(node, type) and callable(node) and callable(getattr(node, "state_dict", None))
+    return has_state_dict or has_variables(node)
 
 
 def unwrap(node: Any) -> Any:
@@ -156,6 +158,8 @@ def unwrap(node: Any) -> Any:
         return str(node)
     if isinstance(node, Inert):
         return _pickled_module(node.attributes) if is_module(node) else _pickled_object(node)
+    if has_variables(node):
+        return variables_of(node)
     torch = sys.modules.get("torch")
     if is_module(node) or (torch and isinstance(node, torch.optim.Optimizer)):
         return dict(node.state_dict())

@@ -11,7 +11,7 @@ from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.strides import classify
 from ckpt_widgets.formats.contents import Contents, Tensors
 from ckpt_widgets.model.kinds import kind_of
-from ckpt_widgets.model.quantization.binding import Quantized
+from ckpt_widgets.model.quantization.weight import Quantized
 
 _DROP_DIGITS = str.maketrans("", "", "0123456789")
 

@@ -5,14 +5,20 @@ from collections.abc import Mapping
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import Contents, Tensors
-from ckpt_widgets.model.quantization.binding import Quantized
+from ckpt_widgets.model.quantization.weight import Quantized
 
 
 def tensor_problems(tensors: Tensors, quantized: Mapping[str, Quantized], contents: Contents) -> list[str]:
     problems = _absent_values(tensors, contents)
-    if unknown := [key for key, weight in quantized.items() if weight.params is None]:
+    refused = [key for key, weight in quantized.items() if weight.refusal]
+    if unknown := [key for key in refused if quantized[key].shape is None]:
         problems.append(
-            f"The packing of {listed(unknown)} is unknown, so the counts are of stored elements, not parameters."
+            f"The packing of {listed(unknown)} is unknown, so the counts are of stored elements, not parameters. "
+            f"For {unknown[0]}, {quantized[unknown[0]].cause}."
+        )
+    if counted_only := [key for key in refused if quantized[key].shape is not None]:
+        problems.append(
+            f"{listed(counted_only)} cannot be dequantized. For {counted_only[0]}, {quantized[counted_only[0]].cause}."
         )
     return problems
 

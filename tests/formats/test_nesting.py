@@ -41,9 +41,10 @@ def test_a_file_that_did_not_open_is_a_gap_unless_the_model_is_whole_without_it(
 def test_an_export_that_was_killed_halfway_is_named(tmp_path):
     (folder := tmp_path / "model").mkdir()
     staging = staging_places(folder)[0]
-    (staging / "new").mkdir(parents=True)
-    for name in ("journal", "new/b.pt"):
-        (staging / name).touch()
+    for name in ("new", "old"):
+        (staging / name).mkdir(parents=True)
+        (staging / name / "b.pt").touch()
+    (staging / "journal").write_text('{"new": {"b.pt": []}, "old": ["b.pt"]}')
     with pytest.raises(cw.CheckpointError, match=r"was stopped.*\.model\.partial"):
         cw.Checkpoint(folder)
     torch.save({"a": torch.ones(1)}, folder / "a.pt")

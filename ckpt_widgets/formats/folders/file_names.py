@@ -4,7 +4,7 @@ import re
 
 _NEVER_WEIGHTS = re.compile(
     r"^\.|\.(json|jsonl|txt|md|rst|py|pyc|ipynb|sh|ya?ml|toml|cfg|ini|csv|tsv|log|html?|pdf|png|jpe?g|gif|svg|webp"
-    r"|wav|flac|mp[34]|jinja|rules|vocab|tiktoken|lock|onnx_data|distcp)$|(tokenizer|spiece|bpe|sentencepiece).*\.model"
+    r"|wav|flac|mp[34]|jinja|rules|vocab|tiktoken|lock|onnx_data|distcp|replaced)$|(tokenizer|spiece|bpe|sentencepiece).*\.model"
     r"|^(licen[sc]e|notice|readme)|^events\.out\.",
     re.IGNORECASE,
 )

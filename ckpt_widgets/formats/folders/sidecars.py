@@ -12,7 +12,13 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.formats.contents import Contents
 from ckpt_widgets.formats.files.location import Location
 
-_NAMES = ("config.json", "adapter_config.json", "quantize_config.json", "generation_config.json")
+_NAMES = (
+    "config.json",
+    "adapter_config.json",
+    "quantize_config.json",
+    "hf_quant_config.json",
+    "generation_config.json",
+)
 
 
 def looks_like_json(head: bytes) -> bool:

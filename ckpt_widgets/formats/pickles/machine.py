@@ -210,11 +210,14 @@ class PickleMachine:
                     raise ValueError(f"protocol {version} is unknown")
             case "\x81":  # NEWOBJ
                 args = stack.pop()
-                stack[-1] = self.call(stack[-1], args)
+                maker = stack[-1]
+                stack[-1] = self.call(maker, args)
+                if isinstance(stack[-1], Inert) and stack[-1].maker is maker:
+                    stack[-1].is_new = True
             case "\x92":  # NEWOBJ_EX
                 keywords, args = stack.pop(), stack.pop()
                 self.steps += _NEW_OBJECT
-                stack[-1] = Inert(stack[-1], args, keywords or None)
+                stack[-1] = Inert(stack[-1], args, keywords or None, is_new=True)
             case "s":  # SETITEM
                 value, key = stack.pop(), stack.pop()
                 self._step_marked("u", stack, [key, value])

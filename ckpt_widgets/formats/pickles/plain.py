@@ -37,6 +37,10 @@ def _set(items: Any = ()) -> set[Any]:
     return set(map(hashable, items))
 
 
+def _reconstructed(cls: Any, _base: Any, state: Any) -> Inert:
+    return Inert(cls, (), items=state if isinstance(state, dict) else {}, is_new=True)
+
+
 BUILDERS: dict[str, Builder] = {
     "collections.OrderedDict": lambda pairs=(): OrderedDict(_mapping(pairs)) if pairs else OrderedDict(),
     "collections.Counter": lambda pairs=(): Counter(_mapping(pairs)),
@@ -47,8 +51,8 @@ BUILDERS: dict[str, Builder] = {
     "builtins.bytearray": _bytes,
     "builtins.complex": lambda real, imaginary=0: complex(float(real), float(imaginary)),
     "_codecs.encode": _encode,
-    "copyreg._reconstructor": lambda cls, base, state: Inert(cls, (), items=state if isinstance(state, dict) else {}),
-    "copyreg.__newobj__": lambda cls, *args: Inert(cls, args),
+    "copyreg._reconstructor": _reconstructed,
+    "copyreg.__newobj__": lambda cls, *args: Inert(cls, args, is_new=True),
 }
 
 

@@ -1,151 +1,174 @@
-"""Binding packed and scaled weights to their helper tensors, and counting their parameters."""
+"""Finding the quantized weights of a checkpoint. One is decoded only if all that is said of it is understood."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from math import prod
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
-
-from ckpt_widgets.core.dtypes import ITEMSIZE
-from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.core.values import read_array
-
-_STEM_HELPERS = (
-    *("_scale_inv", "_scale", "_scale_2", "_zero_point", "_g_idx", "_shape", "_global_scale", "_format"),
-    *(".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"),
-    *(".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4"),
+from ckpt_widgets.core.wording import listed
+from ckpt_widgets.model.orientation import is_conv1d
+from ckpt_widgets.model.quantization.schemes import (
+    awq,
+    bitsandbytes,
+    comfy,
+    compressed_tensors,
+    float4,
+    gptq,
+    mlx,
+    scaled,
 )
-_MODULE_HELPERS = ("qzeros", "scales", "g_idx", "biases", "SCB", "scale_weight", "scale")
-_ACTIVATION_HELPERS = ("input_scale", "scale_input", "input_zero_point", "input_global_scale")
-# HQQ and ExLlamaV2 name their packed weights so, and we know no more of them than their helpers.
-_OPAQUE_HELPERS = {"W_q": ("scale", "zero"), "q_weight": ("q_scale", "q_scale_max", "q_groups", "q_invperm", "q_perm")}
-_PACKING_DTYPES = ("int8", "uint8", "int16", "int32", "uint32", "float8", "float4")
-_BIT_WIDTHS = (2, 3, 4, 8)
-_MAX_STATE_BYTES = 4096
+from ckpt_widgets.model.quantization.settings import Settings
+from ckpt_widgets.model.quantization.weight import Decoder, Layer, NotUnderstood, Quantized, require
 
 
-@dataclass(frozen=True)
-class Quantized:
-    """A weight that means nothing without its helpers."""
-
-    scheme: str  # gptq, awq, bitsandbytes-nf4, bitsandbytes-fp4, bitsandbytes-int8, mxfp4, float8, int8, packed, ...
-    helpers: dict[str, str]  # role ("scales", "absmax", "scale_inv") to key
-    shape: Shape | None  # of the dequantized weight; None where the packing is unknown
-    bits: int | None = None
-    config: Mapping[str, Any] = field(default_factory=dict)  # the settings that the file or its config.json state
-
-    @property
-    def params(self) -> int | None:
-        return None if self.shape is None else prod(self.shape)
+class Scheme(NamedTuple):
+    recognize: Callable[[Layer], Quantized | None]
+    decoder: Callable[[Layer, Quantized], Decoder]  # raises NotUnderstood
 
 
-def bind_quantized(tensors: Mapping[str, TensorRecord], config: Mapping[str, Any]) -> dict[str, Quantized]:
-    """The quantized weights by key. `config` is the model's `quantization_config`, which may be empty."""
-    bound: dict[str, Quantized] = {}
-    packing = {name for name in set(map(attrgetter("dtype"), tensors.values())) if name.startswith(_PACKING_DTYPES)}
-    if not packing:
-        return bound
-    candidates = [key for key, record in tensors.items() if record.dtype in packing]
-    # bitsandbytes may keep its nibbles in a floating type, for FSDP's sake; its state is still uint8.
-    candidates += [key.removesuffix(".absmax") for key in tensors if key.endswith(".absmax")]
-    for key in candidates:
-        if key in tensors and (weight := _bind(key, tensors, config)):
-            bound[key] = weight
+# Tried in order. A new scheme is one module and one row here.
+SCHEMES = [
+    Scheme(comfy.recognize, comfy.decoder),
+    Scheme(bitsandbytes.recognize, bitsandbytes.decoder),
+    Scheme(gptq.recognize, gptq.decoder),
+    Scheme(awq.recognize, awq.decoder),
+    Scheme(compressed_tensors.recognize, compressed_tensors.decoder),
+    Scheme(mlx.recognize, mlx.decoder),
+    Scheme(float4.recognize, float4.decoder),
+    Scheme(scaled.recognize, scaled.decoder),
+]
+
+_NARROW_DTYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float8", "float4")
+# The roles of what a layer keeps about its activations, by the ending of the key.
+_ACTIVATION_ROLES = {
+    **{name: name for name in ("input_scale", "input_zero_point", "input_global_scale")},
+    **{name: name for name in ("output_scale", "output_zero_point", "input_scale_ub")},
+    **{name: f"input_{name}" for name in ("scale_input", "activation_scale", "qscale_act", "act_scale")},
+    **{f"weight_act_quant_{name}": f"input_quant_{name}" for name in ("scale", "zero_point")},
+}
+_HARMLESS = re.compile(r"(bias|_extra_state|^[kv]_scale|^kv_scale)$")
+_LIKE_A_SCALE = re.compile(
+    r"scal(e|ar|ing)|zero|absmax|amax|quant|shift|codebook|centroid|alpha$|(^|[._])(zp|lut|s|sf|scb|su|sv|g_idx)($|[._])",
+    re.IGNORECASE,
+)
+_NO_WEIGHT = re.compile(r"mask|ind(ex|ices)|ids?$|idx|bias|position|state|count|shape", re.IGNORECASE)
+_PACKED_NAMES = ("qweight", "weight_packed")
+_PACKED_ENDING = re.compile(r"(\._data|\.qdata|_qdata|_packed|_quantized|[._]blocks)+$")
+
+
+def bind_quantized(
+    tensors: Mapping[str, TensorRecord], sidecars: Mapping[str, Mapping[str, Any]], meta: Mapping[str, Any] = {}
+) -> dict[str, Quantized]:
+    """The quantized weights by key, those of unknown packing included."""
+    narrow = {name for name in set(map(attrgetter("dtype"), tensors.values())) if name.startswith(_NARROW_DTYPES)}
+    if not narrow:
+        return {}
+    keys = [key for key, record in tensors.items() if record.dtype in narrow or f"{key}.absmax" in tensors]
+    settings = Settings(sidecars, meta)
+    layers = [Layer(key, tensors, settings.for_key(key)) for key in keys if tensors[key].shape and tensors[key].numel]
+    found = {layer.key: each for layer in layers if (each := _recognize(layer))}
+    taken = {helper for _, weight in found.values() for helper in weight.helpers.values()}
+    siblings = _Siblings(tensors, taken | found.keys())
+    bound = {}
+    for layer in layers:
+        if layer.key in taken:
+            continue
+        if layer.key in found:
+            bound[layer.key] = _checked(layer, *found[layer.key], siblings)
+        elif weight := _unknown_packing(layer, siblings):
+            bound[layer.key] = weight
     helpers = {helper for weight in bound.values() for helper in weight.helpers.values()}
     return {key: weight for key, weight in bound.items() if key not in helpers}
 
 
-def _bind(key: str, tensors: Mapping[str, TensorRecord], config: Mapping[str, Any]) -> Quantized | None:
-    record, (module, dot, leaf) = tensors[key], key.rpartition(".")
-    if key.endswith(("_blocks", ".blocks")):
-        scales = key.removesuffix("blocks") + "scales"
-        if scales in tensors and len(record.shape) >= 2 and record.dtype == "uint8":
-            *rows, blocks, width = record.shape
-            return Quantized("mxfp4", {"scales": scales}, (*rows, blocks * width * 2), 4, config)
-    if leaf in _OPAQUE_HELPERS:
-        helpers = {role: name for role in _OPAQUE_HELPERS[leaf] if (name := module + dot + role) in tensors}
-        return Quantized("packed", helpers, None) if helpers else None
-    stem = key.removesuffix("_packed")
-    helpers = {suffix[1:]: name for suffix in _STEM_HELPERS if (name := stem + suffix) in tensors}
-    if leaf in ("weight", "qweight", "weight_packed"):
-        roles = (*_MODULE_HELPERS, *_ACTIVATION_HELPERS)
-        helpers |= {role: name for role in roles if (name := module + dot + role) in tensors}
-    if leaf == "qweight":
-        return _bind_qweight(record, helpers, tensors, config)
-    if "absmax" in helpers:
-        return _bind_bitsandbytes(record, helpers, tensors)
-    if not helpers:
-        is_packed = leaf == "weight_packed"
-        return Quantized("packed", helpers, None) if is_packed else None
-    if "SCB" in helpers:
-        return Quantized("bitsandbytes-int8", helpers, record.shape, 8, config)
-    if record.dtype.startswith("float8") or (record.dtype == "int8" and stem == key):
-        return Quantized("int8" if record.dtype == "int8" else "float8", helpers, record.shape, 8, config)
-    return _bind_packed(record, helpers, tensors, config)
+def _recognize(layer: Layer) -> tuple[Scheme, Quantized] | None:
+    for scheme in SCHEMES:
+        if weight := scheme.recognize(layer):
+            return scheme, weight
+    return None
 
 
-def _bind_qweight(
-    record: TensorRecord, helpers: dict[str, str], tensors: Mapping[str, TensorRecord], config: Mapping[str, Any]
-) -> Quantized:
-    shapes = {role: tensors[key].shape for role, key in helpers.items()}
-    scales, zeros, groups = shapes.get("scales", ()), shapes.get("qzeros", ()), shapes.get("g_idx", ())
-    unknown = Quantized("packed", helpers, None, config=config)
-    if record.dtype != "int32" or len(record.shape) != 2 or len(scales) != 2 or 0 in record.shape + scales:
-        return unknown
-    (rows, columns), outputs = record.shape, scales[1]
-    if columns < outputs:  # AWQ packs along the outputs
-        bits = 32 * columns / outputs
-        return Quantized("awq", helpers, (outputs, rows), int(bits), config) if bits in _BIT_WIDTHS else unknown
-    if len(groups) == 1 and groups[0]:  # GPTQ packs along the inputs, which g_idx counts
-        bits = 32 * rows / groups[0]
-    elif len(zeros) == 2:
-        bits = 32 * zeros[1] / outputs
-    else:
-        bits = config.get("bits", 0)
-    if columns != outputs or bits not in _BIT_WIDTHS:
-        return unknown
-    return Quantized("gptq", helpers, (outputs, rows * 32 // int(bits)), int(bits), config)
+class _Siblings:
+    """The tensors beside a weight that no scheme has claimed."""
+
+    def __init__(self, tensors: Mapping[str, TensorRecord], claimed: set[str]) -> None:
+        self._sorted = sorted(tensors.keys() - claimed)
+        self._by_module: dict[str, dict[str, str]] = {}
+        for key in self._sorted:
+            module, _, leaf = key.rpartition(".")
+            self._by_module.setdefault(module, {})[leaf] = key
+
+    def in_module(self, module: str) -> dict[str, str]:
+        """Their keys, by name."""
+        return self._by_module.get(module, {})
+
+    def named_after(self, stem: str) -> dict[str, str]:
+        """The keys that go on from `stem`, by the rest of the name."""
+        return {key[len(stem) + 1 :]: key for mark in "._" for key in self._starting_with(stem + mark)}
+
+    def _starting_with(self, start: str) -> Iterator[str]:
+        position = bisect_left(self._sorted, start)
+        while position < len(self._sorted) and self._sorted[position].startswith(start):
+            yield self._sorted[position]
+            position += 1
 
 
-def _bind_bitsandbytes(record: TensorRecord, helpers: dict[str, str], tensors: Mapping[str, TensorRecord]) -> Quantized:
-    role = next((role for role in helpers if role.startswith("quant_state")), None)
-    scheme = f"bitsandbytes-{role[-3:] if role else '4bit'}"
-    count = record.nbytes * 2
+def _checked(layer: Layer, scheme: Scheme, weight: Quantized, siblings: _Siblings) -> Quantized:
+    plain_key = weight.plain_key or layer.key
+    module, _, leaf = plain_key.rpartition(".")
+    others = siblings.named_after(plain_key) | (siblings.in_module(module) if leaf == "weight" else {})
+    others = {name.lstrip("_"): key for name, key in others.items() if not _HARMLESS.search(name)}
+    helpers = weight.helpers | {
+        _ACTIVATION_ROLES[name]: key for name, key in others.items() if name in _ACTIVATION_ROLES
+    }
+    strangers = {key: name for name, key in others.items() if name not in _ACTIVATION_ROLES}
+    helpers |= {f"other_{name}": key for key, name in strangers.items() if _LIKE_A_SCALE.search(name)}
+    is_transposed = weight.is_transposed or (
+        weight.scheme not in ("float8", "int8") and bool(is_conv1d(module, layer.settings.config))
+    )
+    weight = replace(weight, helpers=helpers, plain_key=plain_key, is_transposed=is_transposed)
     try:
-        state = msgspec.json.decode(_read_small(tensors[helpers[role]]).tobytes(), type=dict) if role else {}
-        shape = msgspec.convert(state.get("shape", (count,)), tuple[int, ...])
-    except (CheckpointError, ValueError, msgspec.MsgspecError):
-        state, shape = {}, (count,)
-    fits = count - prod(shape) in (0, 1) and min(shape, default=0) > 0
-    return Quantized(scheme, helpers, shape if fits else (count,), 4, state if fits else {})
+        if strangers:
+            raise NotUnderstood(f"what {listed(strangers)} does to it is not known")
+        require(not layer.settings.runs_transforms, "the config has the model transform its activations")
+        return replace(weight, decoder=scheme.decoder(layer, weight))
+    except NotUnderstood as cause:
+        return _refused(layer.key, weight, str(cause))
 
 
-def _bind_packed(
-    record: TensorRecord, helpers: dict[str, str], tensors: Mapping[str, TensorRecord], config: Mapping[str, Any]
-) -> Quantized:
-    """Layouts that pack along the last axis: compressed-tensors, NVFP4, MLX."""
-    bits = config.get("bits")
-    if record.dtype == "float4_e2m1fn_x2" or "scale_2" in helpers or "global_scale" in helpers:
-        bits = 4
-    if "shape" in helpers:
-        try:
-            shape = tuple(int(size) for size in _read_small(tensors[helpers["shape"]]).reshape(-1))
-        except (CheckpointError, ValueError, TypeError, OverflowError):
-            shape = ()
-        if shape and min(shape) > 0 and prod(shape) <= record.nbytes * 8:
-            return Quantized("packed", helpers, shape, record.nbytes * 8 // prod(shape), config)
-    if isinstance(bits, int) and bits in _BIT_WIDTHS and record.shape:
-        width = record.shape[-1] * ITEMSIZE[record.dtype] * 8 // bits
-        return Quantized("packed", helpers, (*record.shape[:-1], width), bits, config)
-    return Quantized("packed", helpers, None, config=config)
+def _unknown_packing(layer: Layer, siblings: _Siblings) -> Quantized | None:
+    """A narrow matrix beside something like a scale, or in a model that says it is quantized."""
+    is_number_like = layer.record.dtype.startswith(("float", "int8"))
+    is_named_weight = "weight" in layer.key.rpartition(".")[2] or layer.module.endswith(("weight", "weight._data"))
+    if (len(layer.record.shape) < 2 and not is_named_weight) or _LIKE_A_SCALE.search(
+        _PACKED_ENDING.sub("", layer.leaf)
+    ):
+        return None
+    if not is_number_like and not is_named_weight and _NO_WEIGHT.search(layer.leaf):
+        return None
+    stem = _PACKED_ENDING.sub("", layer.key)
+    helpers = _scale_like(siblings.named_after(stem))
+    in_module = {} if helpers else _scale_like(siblings.in_module(layer.module))
+    is_declared = layer.leaf in _PACKED_NAMES or (is_named_weight and bool(layer.settings.method))
+    if not (helpers or in_module or is_declared):
+        return None
+    # Where a module has several weights, nothing tells whose its scales are.
+    helpers |= in_module if len(siblings.in_module(layer.module)) - len(in_module) <= 3 else {}
+    cause = f"no known scheme has {layer.record.dtype} values with {listed(helpers or in_module) or 'no scales'}"
+    return _refused(layer.key, Quantized("packed", helpers, None, plain_key=layer.key), cause)
 
 
-def _read_small(record: TensorRecord) -> Any:
-    """A helper that describes its weight. It is part of the index in all but place."""
-    if record.nbytes > _MAX_STATE_BYTES:
-        raise ValueError("too large to be a description")
-    return read_array(record)
+def _scale_like(siblings: dict[str, str]) -> dict[str, str]:
+    return {name: key for name, key in siblings.items() if _LIKE_A_SCALE.search(name)}
+
+
+def _refused(key: str, weight: Quantized, cause: str) -> Quantized:
+    what = f"is quantized as {weight.scheme}" if weight.shape else "has an unknown packing"
+    refusal = (
+        f"{key} {what}, and cannot be dequantized here: {cause}. "
+        "Dequantize it with the library that wrote it, and open the result."
+    )
+    return replace(weight, cause=cause, refusal=refusal)

@@ -1,158 +1,144 @@
-"""Folding a quantized weight's scales into it."""
+"""Dequantizing, and the steps that schemes make it of. Each step is a lazy tensor, computed a block at a time."""
 
 from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
-from ckpt_widgets.core.dtypes import NUMPY, as_bytes, as_numbers
+from ckpt_widgets.core import kernels
+from ckpt_widgets.core.computed.blocks import Block, block_record, in_c_order
+from ckpt_widgets.core.computed.joins import reshaped
+from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.core.record import TensorRecord, computed_record
-from ckpt_widgets.core.values import read_array
-from ckpt_widgets.model.quantization.binding import Quantized
+from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.strides import Shape
+from ckpt_widgets.model.quantization.weight import STORED, Quantized
 
-Helpers = dict[str, np.ndarray]
-
-_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
-_USUAL_BLOCKS = (128, 64, 32, 16, 256)
-_SCALE_ROLES = ("scale_inv", "scale", "scale_weight")
+EXPONENT = "float8_e8m0fnu"
+_FLOAT4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+_BYTES = np.arange(256)
+_FLOAT4_PAIRS = np.stack([_FLOAT4[_BYTES & 15], _FLOAT4[_BYTES >> 4]], axis=1)
 
 
 def dequantized(key: str, tensors: Mapping[str, TensorRecord], weight: Quantized) -> TensorRecord:
-    """The float32 weight, in the orientation of an unquantized layer. A scheme that we cannot undo is refused."""
-    family = weight.scheme if weight.scheme in _DECODERS else weight.scheme.partition("-")[0]
-    if family not in _DECODERS or weight.shape is None or not _is_supported(weight):
-        bits = f"{weight.bits}-bit " if weight.bits else ""
-        raise CheckpointError(
-            f"{key} is quantized as {bits}{weight.scheme} with {', '.join(weight.helpers) or 'no helpers'}, which "
-            "cannot be dequantized here. Dequantize it with the library that wrote it, and open the result."
-        )
-    record, helpers = tensors[key], {role: tensors[name] for role, name in weight.helpers.items()}
-    compute = partial(_decode, key, family, record, helpers, weight)
-    return computed_record(compute, "float32", weight.shape, file=record.blob.name if record.blob else "")
+    """The float32 weight, outputs first. One that is not wholly understood is refused."""
+    if weight.decoder is None:
+        raise CheckpointError(weight.refusal)
+    return weight.decoder({STORED: tensors[key]} | {role: tensors[name] for role, name in weight.helpers.items()})
 
 
-def _is_supported(weight: Quantized) -> bool:
-    roles = weight.helpers.keys()
-    if weight.scheme in ("gptq", "awq"):
-        layout = str(weight.config.get("version") if weight.scheme == "awq" else "").lower()
-        return "qzeros" in roles and weight.bits in (2, 4, 8) and "gemv" not in layout and layout != "marlin"
-    if weight.scheme in ("float8", "int8"):
-        return sum(role in roles for role in _SCALE_ROLES) == 1 and "g_idx" not in roles
-    return weight.scheme in ("mxfp4", "bitsandbytes-int8") or "blocksize" in weight.config
+def viewed(record: TensorRecord, dtype: str) -> TensorRecord:
+    """The same bytes as a dtype that is no wider. The last axis grows to hold them."""
+    if (ratio := ITEMSIZE[record.dtype] // ITEMSIZE[dtype]) == 1:
+        return replace(record, dtype=dtype)
+    record = in_c_order(record)
+    shape = (*record.shape[:-1], record.shape[-1] * ratio)
+    return replace(record, dtype=dtype, shape=shape, start=record.position, offset=0, stride=None, encoding=None)
 
 
-def _decode(
-    key: str, family: str, record: TensorRecord, helpers: dict[str, TensorRecord], weight: Quantized
-) -> np.ndarray:
-    try:
-        values = _DECODERS[family](
-            read_array(record), {role: read_array(each) for role, each in helpers.items()}, weight
-        )
-        return np.ascontiguousarray(values, np.float32).reshape(weight.shape or ())
-    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-        raise CheckpointError(
-            f"The helpers of {key} do not fit it as {weight.scheme} ({error}). "
-            "Dequantize it with the library that wrote it."
-        ) from error
+def as_factors(scales: TensorRecord) -> TensorRecord:
+    """Scales that are stored as bytes are exponents of two."""
+    return viewed(scales, EXPONENT) if scales.dtype == "uint8" else scales
 
 
-def _scaled(stored: np.ndarray, helpers: Helpers, weight: Quantized) -> np.ndarray:
-    values = stored.astype(np.float32)
-    scale = next(helpers[role] for role in _SCALE_ROLES if role in helpers)
-    if scale.dtype == np.uint8:  # exponents alone
-        scale = scale.view(NUMPY["float8_e8m0fnu"])
-    if "zero_point" in helpers:
-        values -= _spread(helpers["zero_point"], values.shape, weight)
-    values *= _spread(scale, values.shape, weight)
-    return values
+def unpack(words: np.ndarray, bits: int) -> np.ndarray:
+    """The `bits`-wide fields along the last axis, lowest first, as bytes. A field may straddle two words."""
+    stream = np.ascontiguousarray(words).view(np.uint8)
+    *rows, width = stream.shape
+    if 8 % bits:
+        single = np.unpackbits(stream, axis=-1, count=width * 8 // bits * bits, bitorder="little")
+        return np.packbits(single.reshape(*rows, -1, bits), axis=-1, bitorder="little")[..., 0]
+    fields = np.empty((*rows, width, 8 // bits), np.uint8)
+    for place in range(8 // bits):
+        np.bitwise_and(stream >> place * bits, 2**bits - 1, out=fields[..., place])
+    return fields.reshape(*rows, -1)
 
 
-def _spread(factors: np.ndarray, shape: tuple[int, ...], weight: Quantized) -> np.ndarray:
-    """One factor per tensor, row or block, as an array that broadcasts to the weight."""
-    factors = factors.astype(np.float32)
-    if factors.size == 1:
-        return factors.reshape(())
-    factors = factors.reshape(factors.shape + (1,) * (len(shape) - factors.ndim))
-    stated = list(weight.config.get("weight_block_size") or ())
-    counts: tuple[int, ...] = factors.shape
-    for axis, (size, count) in enumerate(zip(shape, counts, strict=True)):
-        if count in (1, size):
-            continue
-        from_config = stated[axis - len(shape) :][:1] if len(shape) - axis <= len(stated) else []
-        # The last block may be short, so the size does not follow from the count alone.
-        sizes = from_config or [*_USUAL_BLOCKS, *([size // count] if size % count == 0 else [])]
-        block = next((block for block in sizes if -(-size // block) == count), None)
-        if block is None:
-            raise ValueError(f"no block size gives {count} scales for {size} values")
-        factors = factors.take(np.arange(size) // block, axis)
-    return factors
+def unpacked(words: TensorRecord, bits: int, length: int, offset: int = 0) -> TensorRecord:
+    """The first `length` fields of each row. With an `offset` they are signed: it is taken from each."""
+    shape = (*words.shape[:-1], length)
+    return block_record(partial(_unpack_block, bits, offset), "int8" if offset else "uint8", shape, [words])
 
 
-def _unpack(words: np.ndarray, bits: int) -> np.ndarray:
-    """Each row's int32 words as its `bits`-wide fields, lowest first."""
-    fields = as_bytes(words).reshape(len(words), -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
-    return (fields & (2**bits - 1)).reshape(len(words), -1)
+def _unpack_block(bits: int, offset: int, block: Block, words: TensorRecord) -> None:
+    fields = unpack(block.read(words, block.index[:-1]), bits)[..., : block.out.shape[-1]]
+    np.subtract(fields, np.uint8(offset), out=block.out.view(np.uint8))
 
 
-def _gptq(stored: np.ndarray, helpers: Helpers, weight: Quantized) -> np.ndarray:
-    bits, scales = weight.bits or 0, helpers["scales"].astype(np.float32)
-    values = _unpack(stored.T, bits).astype(np.float32)
-    zeros = _unpack(helpers["qzeros"], bits).astype(np.int16)
-    if "gptq_v2" not in (weight.config.get("checkpoint_format"), weight.config.get("format")):
-        zeros = (zeros + 1) & (2**bits - 1)  # the first format stores each zero point less one
-    inputs, groups = values.shape[1], helpers.get("g_idx")
-    if groups is None or not groups.size:
-        size = weight.config.get("group_size", -1)
-        groups = np.arange(inputs) // (size if size > 0 else inputs // len(scales))
-    values -= zeros.T[:, groups]
-    values *= scales.T[:, groups]
-    return values
+def float4_values(pairs: TensorRecord, *, high_first: bool = False) -> TensorRecord:
+    """Two E2M1 numbers from each byte."""
+    pairs = viewed(pairs, "uint8")
+    shape = (*pairs.shape[:-1], pairs.shape[-1] * 2)
+    return block_record(partial(_float4_block, high_first), "float32", shape, [pairs])
 
 
-def _awq(stored: np.ndarray, helpers: Helpers, weight: Quantized) -> np.ndarray:
-    if weight.bits != 4:
-        raise ValueError("AWQ has an order for four bits alone")
-    scales = helpers["scales"].astype(np.float32)
-    values, zeros = (
-        _unpack(words, 4).reshape(-1, 8)[:, _AWQ_ORDER].reshape(len(scales), -1, scales.shape[1]).astype(np.float32)
-        for words in (stored, helpers["qzeros"])
+def _float4_block(high_first: bool, block: Block, pairs: TensorRecord) -> None:
+    look_up_pairs(
+        _FLOAT4_PAIRS[:, ::-1] if high_first else _FLOAT4_PAIRS, block.read(pairs, block.index[:-1]), block.out
     )
-    values -= zeros
-    values *= scales[:, None]
-    return values.reshape(len(stored), -1).T
 
 
-def _bitsandbytes_4bit(stored: np.ndarray, helpers: Helpers, weight: Quantized) -> np.ndarray:
-    state, packed, absmax = weight.config, as_bytes(stored), helpers["absmax"]
-    if "nested_absmax" in helpers:
-        outer = helpers["nested_absmax"][np.arange(absmax.size) // state["nested_blocksize"]]
-        absmax = helpers["nested_quant_map"][absmax] * outer + np.float32(state["nested_offset"])
-    codes = np.stack([packed >> 4, packed & 15], axis=-1).reshape(-1)[: weight.params]
-    values = helpers["quant_map"].astype(np.float32)[codes]
-    if absmax.size != -(-values.size // state["blocksize"]):
-        raise ValueError("there is not one maximum a block")
-    values *= np.repeat(absmax, min(state["blocksize"], values.size))[: values.size]
-    return values
+def look_up_pairs(table: np.ndarray, codes: np.ndarray, out: np.ndarray) -> None:
+    """Fill `out` with the two float32 values that the table has for each byte, moved as one word."""
+    words = np.ascontiguousarray(table).view(np.uint64).reshape(-1)
+    words.take(codes.reshape(-1), out=out.reshape(-1).view(np.uint64), mode="wrap")
 
 
-def _bitsandbytes_int8(stored: np.ndarray, helpers: Helpers, weight: Quantized) -> np.ndarray:
-    if "format" in helpers and helpers["format"].any():
-        raise ValueError("its rows are tiled for one GPU generation")
-    return stored * (helpers["SCB"].astype(np.float32)[:, None] / 127)
+def scaled(values: TensorRecord, scales: TensorRecord, cover: Shape, zeros: TensorRecord | None = None) -> TensorRecord:
+    """`(values - zeros) * scales`. `cover` is how many elements along each axis share one scale."""
+    counts = tuple(-(-size // step) for size, step in zip(values.shape, cover, strict=True))
+    factors = [reshaped(each, counts) for each in (scales, zeros) if each is not None]
+    return block_record(partial(_scale_block, cover), "float32", values.shape, [values, *factors])
 
 
-def _mxfp4(stored: np.ndarray, helpers: Helpers, weight: Quantized) -> np.ndarray:
-    values = as_numbers(stored.view([("pair", "u1")])).reshape(*stored.shape[:-1], -1)
-    return np.ldexp(values, helpers["scales"].view(np.uint8).astype(np.int32)[..., None] - 127, out=values)
+def _scale_block(cover: Shape, block: Block, values: TensorRecord, *factors: TensorRecord) -> None:
+    width = values.shape[-1]
+    scales, *zeros = (by_row(block, each, cover) for each in factors)
+    codes = block.read(values, block.index).reshape(-1, width)
+    kernels.scale_groups(codes, scales, cover[-1], block.out.reshape(-1, width), *zeros)
 
 
-_DECODERS = {
-    "float8": _scaled,
-    "int8": _scaled,
-    "gptq": _gptq,
-    "awq": _awq,
-    "bitsandbytes": _bitsandbytes_4bit,
-    "bitsandbytes-int8": _bitsandbytes_int8,
-    "mxfp4": _mxfp4,
-}
+def by_row(block: Block, factors: TensorRecord, cover: Shape) -> np.ndarray:
+    """The float32 factors of each of a block's rows."""
+    spans = list(zip(block.index[:-1], cover[:-1], strict=True))
+    needed = tuple(slice(span.start // step, -(-span.stop // step)) for span, step in spans)
+    rows = block.read(factors, needed).astype(np.float32)
+    for axis, (span, step) in enumerate(spans):
+        if step > 1:
+            rows = rows.take(np.arange(span.start, span.stop) // step - span.start // step, axis)
+    return rows.reshape(-1, factors.shape[-1])
+
+
+def scaled_by_index(
+    values: TensorRecord, scales: TensorRecord, groups: TensorRecord, zeros: TensorRecord | None = None
+) -> TensorRecord:
+    """Like `scaled` with a scale for each row and group, where `groups` names the group of each column."""
+    inputs = [values, groups, *(each for each in (scales, zeros) if each is not None)]
+    return block_record(_scale_block_by_index, "float32", values.shape, inputs)
+
+
+def _scale_block_by_index(block: Block, values: TensorRecord, groups: TensorRecord, *factors: TensorRecord) -> None:
+    index = block.kept(groups)
+    if index.min() < 0 or index.max() >= factors[0].shape[-1]:
+        raise unfit(groups, "a g_idx names a group that has no scale")
+    scales, *zeros = (block.read(each, block.index[:-1]).astype(np.float32).take(index, -1) for each in factors)
+    block.out[...] = block.read(values, block.index)
+    if zeros:
+        block.out -= zeros[0]
+    block.out *= scales
+
+
+def unfit(record: TensorRecord, cause: str) -> CheckpointError:
+    """For what shows only in the values."""
+    file = record.blob.name if record.blob else ""
+    return CheckpointError(
+        f"A weight of {file or 'the checkpoint'} cannot be dequantized: {cause}. "
+        "Dequantize it with the library that wrote it, and open the result."
+    )
+
+
+def swapped(record: TensorRecord) -> TensorRecord:
+    """With the last two axes exchanged."""
+    *leading, rows, columns = range(len(record.shape))
+    return record.permute((*leading, columns, rows))

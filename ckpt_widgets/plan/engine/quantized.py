@@ -6,20 +6,17 @@ from functools import lru_cache
 import numpy as np
 from msgspec.structs import replace
 
-from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.model.quantization.decoding import dequantized
+from ckpt_widgets.model.quantization.weight import is_essential as is_essential
 from ckpt_widgets.plan.engine.groups import PLAIN, Group, Origin
 from ckpt_widgets.plan.engine.matching import Hit, fault_on
 from ckpt_widgets.plan.engine.sides import Side
 from ckpt_widgets.plan.hooks import Fault
 from ckpt_widgets.rules.ops.base import Dequantize, OpError, Spec, TensorOp
 from ckpt_widgets.rules.ops.numeric import Elementwise
+from ckpt_widgets.rules.ops.parts import Concat
 from ckpt_widgets.rules.syntax import Rule
 
-
-def is_essential(role: str) -> bool:
-    """Whether a weight's values depend on this helper. Others describe the activations, or the layout."""
-    return "input" not in role and role not in ("format", "shape")
+_ONE_BLOCK = (128, 128)  # such a weight has one scale even where scales are for blocks
 
 
 def check_op(group: Group, op: TensorOp) -> None:
@@ -57,12 +54,8 @@ def dequantize(hits: list[Hit], rest: list[Group], rule: Rule, source: Side) -> 
 def _obstacle(group: Group, source: Side, has_changed_helpers: bool) -> str:
     if group.ops or has_changed_helpers:
         return "dequantize must come before any other op on the weight or its scales. Move it up."
-    key = source.keys[group.order[0]]
-    try:
-        dequantized(key, source.tensors, source.checkpoint.quantized[key])
-    except CheckpointError as error:
-        return str(error)
-    return ""
+    weights = (source.checkpoint.quantized[source.keys[position]] for position in group.order.tolist())
+    return next((weight.refusal for weight in weights if weight.refusal), "")
 
 
 def _dequantized(group: Group, helpers: np.ndarray, rule: Rule, source: Side) -> Group:
@@ -109,6 +102,9 @@ def with_parted_weights_failing(groups: list[Group], source: Side) -> list[Group
         if not group.role.scheme or group.is_dropped or group.fault:
             checked.append(group)
             continue
+        if cause := _joins_whole_scales(group, source):
+            checked.append(group.failing(Fault(cause)))
+            continue
         is_parted = (landing[essential_helpers(group, source)] < 0).any(axis=(1, 2))
         fault = Fault(
             f"This weight is quantized ({group.role.scheme}), and its scales are dropped. Keep them, or dequantize it."
@@ -116,3 +112,20 @@ def with_parted_weights_failing(groups: list[Group], source: Side) -> list[Group
         parts = group.by_outcome([False, True], is_parted.astype(np.int64)) if is_parted.any() else [(group, False)]
         checked += [part.failing(fault) if is_at_fault else part for part, is_at_fault in parts if part.count]
     return checked
+
+
+def _joins_whole_scales(group: Group, source: Side) -> str:
+    """One scale for each part would become a few scales for the whole, which a reader spreads over equal shares."""
+    if not group.count or not any(isinstance(op, Concat) for _, op in group.ops):
+        return ""
+    for position in group.sources(np.arange(1))[0].tolist():
+        key = source.keys[position]
+        weight = source.checkpoint.quantized.get(key)
+        if weight is None or weight.shape == _ONE_BLOCK:
+            continue
+        if single := [name for name in weight.essential_keys if source.tensors[name].numel == 1]:
+            return (
+                f"{key} is quantized ({weight.scheme}) with one number for all of it, {single[0]}, so concat would "
+                "give the joined weight scales of another meaning. Put dequantize before it."
+            )
+    return ""
