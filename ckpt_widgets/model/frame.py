@@ -12,6 +12,7 @@ from ckpt_widgets.core.strides import classify
 from ckpt_widgets.formats.contents import Contents, Tensors
 from ckpt_widgets.model.kinds import kind_of
 from ckpt_widgets.model.quantization.weight import Quantized
+from ckpt_widgets.model.ties import shared_storage
 
 _DROP_DIGITS = str.maketrans("", "", "0123456789")
 
@@ -33,7 +34,7 @@ def build_frame(tensors: Tensors, quantized: Mapping[str, Quantized], contents: 
             "file": objects(files)[in_blob],
             "stride": objects(each.strides for each in examples)[alike],
             "layout": objects(classify(each.shape, each.strides) for each in examples)[alike],
-            "tied_to": _ties(keys, tensors, in_blob),
+            "tied_to": _ties(keys, tensors),
             "backend": objects(each.backend for each in examples)[alike],
         }
         columns |= _count_parameters(keys, columns, quantized)
@@ -66,18 +67,9 @@ def _kinds(keys: list[str], tensors: Tensors, alike: np.ndarray) -> np.ndarray:
     return kinds
 
 
-def _ties(keys: list[str], tensors: Tensors, in_blob: np.ndarray) -> np.ndarray:
-    tied_to = np.full(len(keys), None, object)
-    starts = np.fromiter(map(attrgetter("start"), tensors.values()), np.int64, len(keys))
-    # Equal places give equal numbers; `identity` then settles the few rows that are left.
-    places = starts * 1_000_003 + in_blob
-    ordered = np.sort(places)
-    first_keys: dict[Hashable, str] = {}
-    for row in np.flatnonzero(np.isin(places, ordered[1:][ordered[1:] == ordered[:-1]])):
-        identity = tensors[keys[row]].identity
-        if identity is not None and (first := first_keys.setdefault(identity, keys[row])) != keys[row]:
-            tied_to[row] = first
-    return tied_to
+def _ties(keys: list[str], tensors: Tensors) -> np.ndarray:
+    shared = shared_storage(tensors)
+    return objects(map(shared.get, keys)) if shared else np.full(len(keys), None, object)
 
 
 def _count_parameters(

@@ -6,10 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from ckpt_widgets.core.dtypes import NUMPY, as_bytes
+from ckpt_widgets.core.computed.blocks import Block, block_record
+from ckpt_widgets.core.computed.joins import concatenated
+from ckpt_widgets.core.dtypes import as_bytes
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.core.record import TensorRecord, computed_record
-from ckpt_widgets.core.values import read_array
+from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import Contents
 from ckpt_widgets.formats.folders import file_names
@@ -79,7 +80,7 @@ def _join(key: str, pieces: list[TensorRecord], axes: Mapping[str, int | None], 
         raise CheckpointError(f"join states no axis for {key} of {folder}. Add a pattern for it, or '*' for the rest.")
     axis, ndim = axes[pattern], len(first.shape)
     if axis is None or not ndim:
-        return computed_record(partial(_replicated, key, pieces, folder), first.dtype, first.shape, file=folder)
+        return replicated(key, pieces, folder)
     fits = isinstance(axis, int) and -ndim <= axis < ndim and {len(piece.shape) for piece in pieces} == {ndim}
     axis = axis % ndim if fits else 0
     if not fits or len({(each.dtype, each.shape[:axis], each.shape[axis + 1 :]) for each in pieces}) > 1:
@@ -87,22 +88,18 @@ def _join(key: str, pieces: list[TensorRecord], axes: Mapping[str, int | None], 
             f"The pieces of {key} in {folder} ({listed(f'{each.dtype} {list(each.shape)}' for each in pieces)}) do not "
             f"join along axis {axes[pattern]!r}. Give it another axis in join, or None if every rank holds it whole."
         )
-    shape = (*first.shape[:axis], sum(piece.shape[axis] for piece in pieces), *first.shape[axis + 1 :])
-    return computed_record(partial(_concatenated, pieces, axis, shape), first.dtype, shape, file=folder)
+    return concatenated(pieces, axis, file=folder)
 
 
-def _concatenated(pieces: list[TensorRecord], axis: int, shape: tuple[int, ...]) -> np.ndarray:
-    whole, start = np.empty(shape, NUMPY[pieces[0].dtype]), 0
-    for piece in pieces:
-        whole[(slice(None),) * axis + (slice(start, start + piece.shape[axis]),)] = read_array(piece)
-        start += piece.shape[axis]
-    return whole
+def replicated(key: str, copies: Sequence[TensorRecord], folder: str) -> TensorRecord:
+    """The tensor that every rank holds whole. Reading it checks that the copies agree."""
+    refusal = f"{key} differs between the ranks of {folder}, so it is no replica. Give it an axis."
+    return block_record(partial(_agreed, refusal), copies[0].dtype, copies[0].shape, copies, whole_axes=0, file=folder)
 
 
-def _replicated(key: str, pieces: list[TensorRecord], folder: str) -> np.ndarray:
-    values = read_array(pieces[0])
-    for piece in pieces[1:]:
-        is_alike = (piece.dtype, piece.shape) == (pieces[0].dtype, pieces[0].shape)
-        if not is_alike or not np.array_equal(as_bytes(read_array(piece)), as_bytes(values)):
-            raise CheckpointError(f"{key} differs between the ranks of {folder}, so it is no replica. Give it an axis.")
-    return values
+def _agreed(refusal: str, block: Block, first: TensorRecord, *others: TensorRecord) -> None:
+    values, spare = block.read(first, block.index, block.out), block.scratch(block.out.shape, first.dtype)
+    for other in others:
+        is_alike = (other.dtype, other.shape) == (first.dtype, first.shape)
+        if not is_alike or not np.array_equal(as_bytes(block.read(other, block.index, spare)), as_bytes(values)):
+            raise CheckpointError(refusal)

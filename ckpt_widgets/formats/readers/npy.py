@@ -3,7 +3,6 @@
 import ast
 import re
 import warnings
-import zipfile
 from math import prod
 from typing import Any
 
@@ -11,8 +10,6 @@ import numpy as np
 
 from ckpt_widgets.core import dtypes, limits
 from ckpt_widgets.core.blobs import Blob
-from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import Contents
 from ckpt_widgets.formats.files.cursor import Cursor, parsing
@@ -20,7 +17,6 @@ from ckpt_widgets.formats.files.probe import Probe
 from ckpt_widgets.formats.files.windows import Window, checked_window
 from ckpt_widgets.formats.pickles.arrays import NUMPY_CODES, array_record
 from ckpt_widgets.formats.pickles.loader import PickleLoader
-from ckpt_widgets.formats.writers.base import Payload, Sink, Writer
 
 _MAGIC, _SUFFIX = b"\x93NUMPY", ".npy"
 _LONGEST_HEADER = 10_000  # numpy's own limit
@@ -105,22 +101,3 @@ def _read_text(cursor: Cursor, dtype: np.dtype[Any], shape: tuple[int, ...]) -> 
     encoding = {"<U": "utf-32-le", ">U": "utf-32-be"}.get(dtype.str[:2], "utf-8")
     texts = [cursor.take(dtype.itemsize).decode(encoding, "replace").rstrip("\0") for _ in range(prod(shape))]
     return texts if shape else texts[0]
-
-
-def write(payload: Payload, sink: Sink) -> None:
-    with zipfile.ZipFile(sink, "w") as archive:  # type: ignore[call-overload]
-        for key, record in payload.tensors.items():
-            info = zipfile.ZipInfo(key + _SUFFIX)
-            if info.filename != key + _SUFFIX or len(info.filename.encode(errors="replace")) >= 2**16:
-                raise CheckpointError(f"The key {key!r:.200} cannot be a name in an .npz file. Rename it.")
-            with archive.open(info, "w", force_zip64=True) as member:
-                np.lib.format.write_array_header_1_0(member, _describe(record))
-                for block in sink.blocks(record):
-                    member.write(block)
-
-
-def _describe(record: TensorRecord) -> dict[str, Any]:
-    return {"descr": dtypes.NUMPY[record.dtype].str, "fortran_order": False, "shape": record.shape}
-
-
-WRITER = Writer("npz", (".npz",), write, frozenset(NUMPY_CODES.values()))
