@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ckpt_widgets.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from ckpt_widgets import plots, samples
     from ckpt_widgets.analysis.diff import diff
@@ -15,18 +17,16 @@ if TYPE_CHECKING:
     from ckpt_widgets.checks import check_dimensions
     from ckpt_widgets.converter import Converter
     from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
-    from ckpt_widgets.lora import lora_experts
+    from ckpt_widgets.lora.widget import lora_experts
     from ckpt_widgets.plan.hooks import DROP
     from ckpt_widgets.verify.recording import record_outputs
     from ckpt_widgets.widgets.editor import KeyMappingEditor
     from ckpt_widgets.widgets.explorer import CheckpointExplorer
     from ckpt_widgets.widgets.footprint import Footprint
-    from ckpt_widgets.widgets.lora import LoraExpertHeatmap
+    from ckpt_widgets.widgets.lora.widget import LoraExpertHeatmap
     from ckpt_widgets.widgets.overview import Overview
     from ckpt_widgets.widgets.shapes import ShapeHistogram
     from ckpt_widgets.widgets.tree import ParameterTree
-
-__version__ = "0.1.0"
 
 __all__ = [
     "DROP",
@@ -65,7 +65,7 @@ _HOMES = {
     "DROP": "plan.hooks",
     "Footprint": "widgets.footprint",
     "KeyMappingEditor": "widgets.editor",
-    "LoraExpertHeatmap": "widgets.lora",
+    "LoraExpertHeatmap": "widgets.lora.widget",
     "MixModule": "bridges.mix_module",
     "Overview": "widgets.overview",
     "ParameterTree": "widgets.tree",

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from ckpt_widgets import __version__
+from ckpt_widgets.core.version import __version__
 
 _SOURCE = "a checkpoint file, folder, index.json or URL"
 _EXIT_CODES = "exit codes: 0 all is well, 1 a fault or a difference was found, 2 the command could not run"
@@ -17,7 +17,10 @@ def build_parser() -> ArgumentParser:
     def add(name: str, module: str, summary: str, *outputs: str) -> ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, epilog=_EXIT_CODES, allow_abbrev=False)
         command.set_defaults(module=module, json=False, csv=False)
-        command.add_argument("source", help=_SOURCE)
+        if name == "view":
+            command.add_argument("source", nargs="?", help=f"{_SOURCE}; without it, a picker on the current folder")
+        else:
+            command.add_argument("source", help=_SOURCE)
         command.add_argument("--group", help="a tensor collection other than the weights, such as ema")
         command.add_argument("--join", type=int, metavar="AXIS", help="join a folder's rank pieces along this axis")
         choice = command.add_mutually_exclusive_group() if outputs else command

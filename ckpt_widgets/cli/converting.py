@@ -8,11 +8,10 @@ import pandas as pd
 
 from ckpt_widgets.cli.sources import rules_of, source_of
 from ckpt_widgets.cli.terminal import FOUND, OK, Outcome, table
-from ckpt_widgets.converter import Converter, plan_of
+from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.wording import counted, listed
-from ckpt_widgets.plan.engine.status import REFUSED
-from ckpt_widgets.plan.plan import Plan
+from ckpt_widgets.plan.plan import REFUSED, Plan
 
 
 def suggest(options: Namespace) -> Outcome:
@@ -20,21 +19,21 @@ def suggest(options: Namespace) -> Outcome:
         raise CheckpointError(f"{options.output} exists. Name another file, or pass --overwrite.")
     converter = _converter(options)
     converter.rules = converter.suggest()
-    frame = plan_of(converter).frame
+    frame = converter.as_plan().frame
     unmapped = frame.loc[frame["status"].isin(REFUSED), "key"].tolist()
     if unmapped:
         _warn(f"The rules leave {counted(len(unmapped), 'key')} unmapped: {listed(unmapped)}.")
     lines = converter.rules.splitlines()
     if options.output:
         options.output.write_text(converter.rules, encoding="utf-8")
-        guesses = sum("# check" in line for line in lines)
+        guesses = sum(rule.check for rule in converter.as_plan().rules.values())
         lines = [f"Saved the rules to {options.output}; {counted(guesses, 'is', 'are')} marked # check."]
     return Outcome(lines, {"rules": converter.rules, "unmapped": unmapped}, status=FOUND if unmapped else OK)
 
 
 def convert(options: Namespace) -> Outcome:
     converter = _converter(options, adapter=options.adapter, adapter_scale=options.adapter_scale)
-    plan = plan_of(converter)
+    plan = converter.as_plan()
     refused = [status for status in REFUSED if plan.counts[status] and not getattr(options, status, None)]
     if refused or options.dry_run:
         for message in converter.warnings:
@@ -42,7 +41,7 @@ def convert(options: Namespace) -> Outcome:
         counts = {status: count for status, count in plan.counts.items() if count}
         lines = table(_folded(plan, REFUSED if refused and not options.dry_run else tuple(counts)))
         lines.append(", ".join(f"{count:,} {status}" for status, count in counts.items()) + ". Nothing was written.")
-        lines += [f"Mend the rules, or pass --{status}." for status in refused if status in ("missing", "unexpected")]
+        lines += [f"Fix the rules, or pass --{status}." for status in refused if status in ("missing", "unexpected")]
         return Outcome(lines, {"counts": counts}, plan.frame, FOUND if refused else OK)
     names = ("overwrite", "max_shard_size", "missing", "unexpected", "dtype", "format")
     with warnings.catch_warnings():

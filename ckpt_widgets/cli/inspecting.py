@@ -14,7 +14,7 @@ from ckpt_widgets.cli.sources import problem_lines, rules_of, source_of
 from ckpt_widgets.cli.terminal import FOUND, OK, Outcome, table
 from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.progress import progress_bar
-from ckpt_widgets.core.scan import stats_frame
+from ckpt_widgets.core.scanning.scan import stats_frame
 from ckpt_widgets.core.wording import counted, format_bytes
 from ckpt_widgets.lora import Layout, fit_adapter, read_adapter, scan_experts
 

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from ckpt_widgets.checkpoint import Checkpoint
-from ckpt_widgets.rules.syntax import read_rules
+from ckpt_widgets.rules import read_rules
 
 
 def source_of(options: Namespace) -> Checkpoint:

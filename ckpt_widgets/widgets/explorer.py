@@ -14,7 +14,7 @@ from ckpt_widgets.widgets.footprint import FootprintPanel
 from ckpt_widgets.widgets.health import HealthPanel
 from ckpt_widgets.widgets.inspector import InspectorPanel
 from ckpt_widgets.widgets.layout import LayoutPanel
-from ckpt_widgets.widgets.lora_panel import LoraPanel
+from ckpt_widgets.widgets.lora.panel import LoraPanel
 from ckpt_widgets.widgets.overview import OverviewPanel
 from ckpt_widgets.widgets.saved_page import check_destination, save_page
 from ckpt_widgets.widgets.shapes import ShapesPanel

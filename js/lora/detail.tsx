@@ -17,7 +17,8 @@ import {
   useRows,
 } from "@kit";
 import { useState } from "preact/hooks";
-import type { Cell, Detail, Matrix, RawRow } from "./types";
+import type { Detail, Matrix, RawRow } from "../messages/lora.generated";
+import type { Cell } from "./grid";
 
 function Flag({ flag }: { flag?: string }) {
   const tone = flag === "untrained" ? "neutral" : flag === "dead" || flag === "outlier" ? "warning" : "error";
@@ -25,7 +26,7 @@ function Flag({ flag }: { flag?: string }) {
 }
 
 export function ExpertDetail({ across, cell }: { across: string; cell: Cell }) {
-  const query = useQuery<Detail>("lora.detail", { across, cell });
+  const query = useQuery("lora.detail", { across, cell });
   if (!query.data) return <Pending query={query} />;
   const { matrices, problem } = query.data;
   return (
@@ -42,7 +43,7 @@ export function ExpertDetail({ across, cell }: { across: string; cell: Cell }) {
 }
 
 function MatrixCard({ matrix }: { matrix: Matrix }) {
-  const { thumbnail, histogram, shape } = matrix;
+  const { thumbnail, edges, counts, shape } = matrix;
   const isWhole = thumbnail.values.length === shape.reduce((count, size) => count * size, 1);
   const count = (amount: number) => <span class={amount ? "text-error" : ""}>{formatInteger(amount)}</span>;
   return (
@@ -65,7 +66,9 @@ function MatrixCard({ matrix }: { matrix: Matrix }) {
       <span class="muted small clip" title={matrix.key}>
         {matrix.dtype}, {matrix.layout} in the file{thumbnail.is_turned && "; rows drawn across"}
       </span>
-      {histogram.counts.length > 0 && <Histogram label={`Histogram of ${matrix.matrix}`} {...histogram} height={44} />}
+      {counts.length > 0 && (
+        <Histogram label={`Histogram of ${matrix.matrix}`} edges={edges} counts={counts} height={44} />
+      )}
       <Facts
         facts={[
           [
@@ -129,7 +132,7 @@ interface CompareProps {
 /** Two experts' raw values. A stored value that differs from the indexed one is what a layout fault looks like. */
 export function Compare({ across, cells, names, isPlain }: CompareProps) {
   const [factor, setFactor] = useState("B");
-  const rows = useRows<RawRow>("lora.raw", { across, cells, role: isPlain ? "W" : factor });
+  const rows = useRows("lora.raw", { across, cells, role: isPlain ? "W" : factor });
   const side = (order: "indexed" | "stored", at: number): Column<RawRow> => ({
     title: `${names[at]}, ${order === "indexed" ? "index" : "storage"} order`,
     align: "right",

@@ -1,7 +1,12 @@
 import { ColorBar, formatInteger, formatNumber, Heatmap, useWidth } from "@kit";
 import { useCallback, useRef } from "preact/hooks";
+import type { Picture as Metric, Pictures } from "../messages/lora.generated";
 import { MarkIcon, Marks } from "./marks";
-import type { Cell, Picture } from "./types";
+
+/** A grid with one of its metrics. */
+export type Picture = Pictures & Metric;
+/** A row's id and a column. */
+export type Cell = [row: number, column: number];
 
 const LABEL_PIXELS = 15;
 const FITTED_PIXELS = 400;
@@ -17,7 +22,7 @@ export function cellName(picture: Picture, [id, column]: Cell): string {
 }
 
 function isFlagged({ flags, columns }: Picture, row: number): boolean {
-  return flags.subarray(row * columns.length, (row + 1) * columns.length).some(Boolean);
+  return columns.some((_, at) => flags[row * columns.length + at]);
 }
 
 /** The rows whose labels there is room for. Flagged rows come first, so that a mark lies beside its own name. */
@@ -57,7 +62,7 @@ export function Grid({ picture, isTall, picked, onPick }: GridProps) {
     hasShift.current = event.shiftKey;
   };
   const counts = new Array<number>(flagNames.length + 1).fill(0);
-  for (const code of flags) counts[code] += 1;
+  for (let at = 0; at < flags.length; at++) counts[flags[at]] += 1;
 
   return (
     <div class="lora-grid">

@@ -4,7 +4,6 @@ import {
   JobProgress,
   Notice,
   type PanelDefinition,
-  type Params,
   Pending,
   type Query,
   Segmented,
@@ -14,19 +13,19 @@ import {
   useQuery,
 } from "@kit";
 import { useEffect, useState } from "preact/hooks";
+import type { Pictures, Scanned } from "../messages/lora.generated";
 import { Compare, ExpertDetail } from "./detail";
-import { cellName, Grid, isCrowded } from "./grid";
+import { type Cell, cellName, Grid, isCrowded, type Picture } from "./grid";
 import { useIsLive, useViewSetting } from "./live";
 import styles from "./lora.css";
 import { Merging } from "./merging";
 import { Notes } from "./notes";
 import { Reading } from "./reading";
-import type { Cell, Overview, Picture, Pictures, Scanned } from "./types";
 
 const ACROSS: Record<string, string> = { expert: "Experts", layer: "Dense modules" };
 
 function Lora() {
-  const query = useQuery<Overview>("lora.overview");
+  const query = useQuery("lora.overview");
   const job = useJob("lora", "scan");
   const call = useCall();
   const overview = query.data;
@@ -48,10 +47,10 @@ function Lora() {
 }
 
 /** The pictures of one matrix. Those of the others are fetched behind them, to be at hand when they are picked. */
-function usePictures(view: Params, matrix: string): Query<Pictures | null> {
+function usePictures(view: { across: string; flagged_only: boolean }, matrix: string): Query<Pictures | null> {
   const [isShown, setShown] = useState(false);
   const useMatrix = (own: string) =>
-    useQuery<Pictures | null>("lora.pictures", own === matrix || isShown ? { ...view, matrix: own } : null);
+    useQuery("lora.pictures", own === matrix || isShown ? { ...view, matrix: own } : null);
   const queries: Record<string, Query<Pictures | null>> = { A: useMatrix("A"), B: useMatrix("B"), BA: useMatrix("BA") };
   const hasData = Boolean(queries[matrix].data);
   useEffect(() => setShown((was) => was || hasData), [hasData]);
@@ -73,7 +72,7 @@ function Findings({ overview }: { overview: Scanned }) {
     <div class="stack">
       <Notes notes={overview.notes} />
       <div class="row wrap">
-        <Select label="Metric" value={metric} options={overview.metrics} onChange={setMetric} />
+        <Select label="Metric" value={metric} options={Object.entries(overview.metrics)} onChange={setMetric} />
         {!overview.is_plain && metric !== "effective_rank" && (
           <Segmented
             label="Matrix"

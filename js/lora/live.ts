@@ -5,8 +5,8 @@ import { useState } from "preact/hooks";
 export const useIsLive = () => useShell().source.connection !== "saved";
 
 /** A setting that only picks among the pictures at hand, so it works on a saved page too. */
-export function useViewSetting(name: string): [string, (value: string) => void] {
-  const setting = useSetting<string>("lora", name);
-  const local = useState(setting[0]);
-  return useIsLive() ? setting : local;
+export function useViewSetting(name: "metric" | "matrix"): [string, (value: string) => void] {
+  const [value, set] = useSetting("lora", name);
+  const local = useState<string>(value);
+  return useIsLive() ? [value, (choice) => set(choice as typeof value)] : local;
 }

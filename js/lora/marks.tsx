@@ -1,6 +1,6 @@
 import { token, useShell, useWidth } from "@kit";
 import { useEffect, useRef } from "preact/hooks";
-import type { Picture } from "./types";
+import type { Picture } from "./grid";
 
 /** Each flag has a shape of its own, in a box from -4 to 4, so that colour is never the only sign. */
 const MARKS: Record<string, { path: string; color: string }> = {

@@ -1,8 +1,8 @@
 import { Button, JobProgress, Notice, Section, Select, useCall, useJob, useSetting } from "@kit";
 import { useState } from "preact/hooks";
+import type { FitSummary, Scanned } from "../messages/lora.generated";
 import { useIsLive } from "./live";
 import { Notes } from "./notes";
-import type { Fit, Scanned } from "./types";
 
 const DTYPES = [
   [null, "The base's dtype"],
@@ -10,11 +10,11 @@ const DTYPES = [
 ] as const;
 
 /** Whether the adapter fits the base, and the way to merge the two. */
-export function Merging({ fit, outcome }: { fit: Fit; outcome: Scanned["export"] }) {
+export function Merging({ fit, outcome }: { fit: FitSummary; outcome: Scanned["export"] }) {
   const call = useCall();
   const job = useJob("lora", "merge");
   const isLive = useIsLive();
-  const [rules, setRules] = useSetting<string>("lora", "adapter_rules");
+  const [rules, setRules] = useSetting("lora", "adapter_rules");
   const [path, setPath] = useState("merged");
   const [dtype, setDtype] = useState<string | null>(null);
   const merge = (overwrite: boolean) => call("lora.merge", { path, dtype, overwrite });

@@ -1,11 +1,11 @@
 import { Button, Icon, Notice } from "@kit";
 import { useState } from "preact/hooks";
-import type { Note } from "./types";
+import type { Sentence } from "../messages/lora.generated";
 
 const FIRST_NOTES = 5;
 
 /** The first note stands out; the rest are a list under it. */
-export function Notes({ notes }: { notes: Note[] }) {
+export function Notes({ notes }: { notes: Sentence[] }) {
   const [showsAll, setShowsAll] = useState(false);
   const [first, ...rest] = showsAll || notes.length <= FIRST_NOTES + 1 ? notes : notes.slice(0, FIRST_NOTES);
   const hidden = notes.length - rest.length - 1;

@@ -1,8 +1,10 @@
 import { Select, useSetting } from "@kit";
+import type { Scanned } from "../messages/lora.generated";
 import { useIsLive } from "./live";
-import type { Scanned } from "./types";
 
-const SWITCHES: Record<string, { label: string; options: Record<string, string> }> = {
+type SwitchName = "order" | "orientation" | "shared";
+
+const SWITCHES: Record<SwitchName, { label: string; options: Record<string, string> }> = {
   order: {
     label: "Column order",
     options: { peft: "PEFT, j % E", blocks: "blocks, j // r", interleaved: "interleaved" },
@@ -20,7 +22,9 @@ export function Reading({ overview }: { overview: Scanned }) {
     <div class="lora-reading small">
       {text && <span class="muted">{text}.</span>}
       <div class="row wrap">
-        {Object.keys(SWITCHES).map((name) => name in choices && <Switch key={name} name={name} used={choices[name]} />)}
+        {(Object.keys(SWITCHES) as SwitchName[]).map(
+          (name) => name in choices && <Switch key={name} name={name} used={choices[name]} />,
+        )}
         {"experts" in choices && <NumberSetting name="experts" label="Experts" hint={choices.experts || "unknown"} />}
         {overview.asks_scale && <NumberSetting name="scale" label="Scale" hint="alpha / rank" />}
       </div>
@@ -28,20 +32,25 @@ export function Reading({ overview }: { overview: Scanned }) {
   );
 }
 
-function Switch({ name, used }: { name: string; used: string }) {
-  const [value, set] = useSetting<string>("lora", name);
+function Switch({ name, used }: { name: SwitchName; used: string }) {
+  const [value, set] = useSetting("lora", name);
   const { label, options } = SWITCHES[name];
   const auto = ["auto", value === "auto" ? `auto: ${options[used]}` : "auto"] as const;
   return (
     <span class="lora-key">
       {label}
-      <Select label={label} value={value} options={[auto, ...Object.entries(options)]} onChange={set} />
+      <Select
+        label={label}
+        value={value}
+        options={[auto, ...Object.entries(options)]}
+        onChange={(choice) => set(choice as typeof value)}
+      />
     </span>
   );
 }
 
-function NumberSetting({ name, label, hint }: { name: string; label: string; hint: string }) {
-  const [value, set] = useSetting<number | null>("lora", name);
+function NumberSetting({ name, label, hint }: { name: "experts" | "scale"; label: string; hint: string }) {
+  const [value, set] = useSetting("lora", name);
   return (
     <label class="lora-key">
       {label}

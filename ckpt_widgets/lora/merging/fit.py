@@ -24,6 +24,7 @@ from ckpt_widgets.lora.merging.prefix_rules import prefix_rule
 from ckpt_widgets.lora.reading.adapter import Adapter
 from ckpt_widgets.lora.reading.modules import ERROR, INFO, WARNING, Note
 from ckpt_widgets.lora.reading.plain import is_unpackable, weight_path
+from ckpt_widgets.lora.scanning.assumptions import Assumptions, layout_assumptions
 from ckpt_widgets.lora.scanning.summary import problem_notes, rank_notes
 from ckpt_widgets.model.adapter_names import unwrap
 from ckpt_widgets.model.kinds import EMBEDDING, kind_of
@@ -62,12 +63,17 @@ class Fit:
     base: Base
     placements: list[Placement]
     replacements: list[Replacement]
-    rule: str  # rule text that mends the adapter's keys
+    rule: str  # rule text that fixes the adapter's keys
 
     @property
     def ok(self) -> bool:
         """Whether the two can be merged as they are."""
         return not any(note.level == ERROR for note in self.notes)
+
+    @property
+    def assumptions(self) -> Assumptions:
+        ways = (True in each.ways for each in self.placements if each.status == OK and each.module.is_peft_fused)
+        return layout_assumptions(self.adapter, next(ways, None))
 
     @cached_property
     def frame(self) -> pd.DataFrame:

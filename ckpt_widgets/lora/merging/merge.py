@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import sqrt
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,10 @@ from ckpt_widgets.core.blobs import ArrayBlob
 from ckpt_widgets.core.dtypes import is_floating
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord, computed_record
-from ckpt_widgets.core.scan import stats_frame
+from ckpt_widgets.core.scanning.scan import stats_frame
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted, listed
+from ckpt_widgets.export.report import MergeReport
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.lora import Adapter, Fit, Layout, fit_adapter, read_adapter, scan_experts
 from ckpt_widgets.lora.merging.base import Piece
@@ -29,19 +29,11 @@ from ckpt_widgets.lora.reading.modules import ERROR
 from ckpt_widgets.lora.reading.plain import helper_keys, weight_path
 from ckpt_widgets.model.quantization.decoding import dequantized
 from ckpt_widgets.model.ties import heads
-from ckpt_widgets.plan.conversion import convert
+from ckpt_widgets.plan.plan import Plan
 
 _ELEMENTS_TO_MEASURE = 2**27
 _USUAL_FLOATS = ("bfloat16", "float16", "float32")
 _ONE = TensorRecord("float32", (1, 1), ArrayBlob(np.ones((1, 1), np.float32)))
-
-
-@dataclass(frozen=True)
-class MergeReport:
-    modules: int
-    replaced: int
-    rounding_loss: float  # the norm of the rounding error, as a share of the update's
-    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -117,7 +109,7 @@ def merge_adapter(
     adapter: Any,
     *,
     scale: float | None = None,
-    rules: str | Path = "",
+    rules: str = "",
     layout: Mapping[str, Any] | None = None,
 ) -> Merge:
     """Refuses all that would not give the adapted model's weights. `rules` rename or drop the adapter's keys."""
@@ -135,15 +127,11 @@ def merge_adapter(
     return Merge(fit)
 
 
-def read_renamed(
-    source: Any, rules: str | Path, layout: Layout, *, base: Checkpoint | None, scale: float | None
-) -> Adapter:
+def read_renamed(source: Any, rules: str, layout: Layout, *, base: Checkpoint | None, scale: float | None) -> Adapter:
     """The adapter under the keys that `rules` give. Its config still speaks of the old ones."""
-    from ckpt_widgets.converter import Converter, plan_of
-
     checkpoint, former_keys = as_checkpoint(source), {}
     if rules:
-        conversion = convert(plan_of(Converter(checkpoint, rules=rules)))
+        conversion = Plan(checkpoint, rules=rules).convert()
         former_keys = {key: sources[0] for key, sources in conversion.sources.items() if sources}
         checkpoint = Checkpoint(replace(checkpoint.contents, groups={checkpoint.group: conversion.records}))
     return read_adapter(checkpoint, layout, base=base, scale=scale, former_keys=former_keys)

@@ -8,7 +8,7 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.lora.merging.base import Base, Piece, Weight
 from ckpt_widgets.lora.reading.adapter import Adapter
-from ckpt_widgets.lora.reading.modules import DENSE, FUSED, PER_EXPERT, Module
+from ckpt_widgets.lora.reading.modules import DENSE, PER_EXPERT, Module
 from ckpt_widgets.model.adapter_names import unwrap
 from ckpt_widgets.model.orientation import experts_put_inputs_first, is_conv1d, is_named_conv1d
 from ckpt_widgets.model.templates import split_expert
@@ -16,7 +16,6 @@ from ckpt_widgets.model.words import PROJECTIONS, projection_of
 
 OK, MISSING, SHAPE_MISMATCH, AMBIGUOUS, INCOMPLETE = "ok", "missing", "shape_mismatch", "ambiguous", "incomplete"
 
-_SIDES_SWAPPED_IN = (0, 19)
 _OUT_PROJ_MENDED_IN = (0, 22)
 
 
@@ -77,15 +76,6 @@ def place_modules(adapter: Adapter, base: Base) -> list[Placement]:
         if (other := taken.setdefault(placement.weights[0].pieces[0], placement.module)) is not placement.module:
             placement.fail(AMBIGUOUS, f"{other.name} adapts the same weight; keep one of the two")
     return placements
-
-
-def is_peft_fused(module: Module) -> bool:
-    return module.kind == FUSED and all(module.keys[role].endswith(".weight") for role in module.views)
-
-
-def way_by_version(adapter: Adapter) -> bool | None:
-    """Until 0.19, PEFT took every stack of experts for [experts, in, out]."""
-    return adapter.config.saved_before(_SIDES_SWAPPED_IN)
 
 
 def _family(module: Module) -> object:
@@ -170,7 +160,7 @@ def _same(update: Shape, weight: Shape) -> bool:
 def _possible_ways(module: Module, weight: Weight, adapter: Adapter) -> tuple[bool, ...]:
     if module.is_embedding or weight.is_transposed:
         return (True,)
-    if is_peft_fused(module):
+    if module.is_peft_fused:
         return (False, True) if (stated := adapter.layout.orientation) == "auto" else (stated == "transposed",)
     if weight.is_any_way_round:
         return (False, True)
@@ -185,7 +175,7 @@ def _expected_way(placement: Placement, adapter: Adapter, base: Base) -> bool | 
         if (known := is_conv1d(module.path, base.config)) is not None:
             return known
         return bool(adapter.config.values.get("fan_in_fan_out")) if adapter.config.is_peft else None
-    if is_peft_fused(module):
-        is_old = way_by_version(adapter)
+    if module.is_peft_fused:
+        is_old = adapter.config.takes_experts_inputs_first
         return None if is_old is None else is_old or experts_put_inputs_first(key, base.records, base.config)
     return None if adapter.layout.orientation == "auto" else adapter.layout.orientation == "transposed"

@@ -1,33 +1,33 @@
 """The rule that makes an adapter's keys match its base, where wrappers or prefixes are the only difference."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
 from ckpt_widgets.lora.merging.base import Base, usual_spelling
 from ckpt_widgets.model.adapter_names import PEFT_PREFIX, unwrap
 from ckpt_widgets.model.words import WRAPPERS
+from ckpt_widgets.rules import Name, Pattern, Rule, print_rule
 
-_PLAIN = re.compile(r"[\w.]*")
 _VOTERS = 24
 
 
 def prefix_rule(paths: Sequence[str], base: Base) -> str:
     """Rule text for the adapter's keys that makes more of `paths` match; empty if there is none."""
-    best, text, lines = _matches(paths, base), "", []
+    best, found, rules = _matches(paths, base), [], []
     base_segments = {segment for path in base.paths for segment in path.split(".")}
     for wrapper in (name for name in WRAPPERS if name not in base_segments):
         while having := [path.split(".") for path in paths if wrapper in path.split(".")]:
-            lines.append(f"{'^' * all(segments[0] == wrapper for segments in having)}{wrapper} ->")
+            is_prefix = all(segments[0] == wrapper for segments in having)
+            rules.append(Rule(Pattern(Name.key(wrapper), at_start=is_prefix), Name()))
             paths = [f".{path}.".replace(f".{wrapper}.", ".", 1)[1:-1] for path in paths]
     if (count := _matches(paths, base)) > best:
-        best, text = count, "\n".join(lines)
+        best, found = count, rules
     if best < len(paths) and (swap := _vote_on_prefix(paths, base)):
         old, new = swap
         swapped = [new + path[len(old) :] if path.startswith(old) else path for path in paths]
-        if _matches(swapped, base) > best and _PLAIN.fullmatch(old + new):
-            text = "\n".join([*lines, f"^{old.rstrip('.')} -> {new.rstrip('.')}".rstrip()])
-    return text
+        if _matches(swapped, base) > best:
+            found = [*rules, Rule(Pattern(Name.key(old.rstrip(".")), at_start=True), Name.key(new.rstrip(".")))]
+    return "\n".join(map(print_rule, found))
 
 
 def _matches(paths: Sequence[str], base: Base) -> int:

@@ -143,6 +143,11 @@ class AdapterConfig:
             )
         return ""
 
+    @property
+    def takes_experts_inputs_first(self) -> bool | None:
+        """Until 0.19, PEFT took every stack of experts for [experts, in, out]."""
+        return self.saved_before((0, 19))
+
     def saved_before(self, release: tuple[int, int]) -> bool | None:
         """Whether a PEFT older than `release` wrote it. None with no config, or for a build from between releases."""
         if not self.is_peft:

@@ -1,17 +1,21 @@
 """What the heatmap reads: a module's matrices, one for each of its experts."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from ckpt_widgets.lora.reading.layout import Views
 from ckpt_widgets.model.adapter_names import unwrap
 
 DENSE, PER_EXPERT, STACKED, FUSED = "dense", "per-expert", "stacked", "fused"
-ERROR, WARNING, INFO = "error", "warning", "info"
+
+Level = Literal["error", "warning", "info"]
+ERROR: Final = "error"
+WARNING: Final = "warning"
+INFO: Final = "info"
 
 
 class Note(NamedTuple):
-    level: str
+    level: Level
     text: str
 
 
@@ -40,6 +44,10 @@ class Module:
     @property
     def experts(self) -> range:
         return range(self.first_expert, self.first_expert + self.count)
+
+    @property
+    def is_peft_fused(self) -> bool:
+        return self.kind == FUSED and all(self.keys[role].endswith(".weight") for role in self.views)
 
     def config_paths(self, parameter: str) -> list[str]:
         """The spellings under which the config's patterns may know it."""

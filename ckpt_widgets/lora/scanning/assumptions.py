@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from ckpt_widgets.lora.merging.placing import OK, Placement, is_peft_fused, way_by_version
 from ckpt_widgets.lora.reading.adapter import Adapter
 from ckpt_widgets.lora.reading.layout import CHOICES
 from ckpt_widgets.lora.reading.modules import DENSE, FUSED, STACKED, Module
@@ -14,8 +13,8 @@ class Assumptions:
     choices: dict[str, str]  # the settings of `Layout` that matter here, each with the value in use
 
 
-def layout_assumptions(adapter: Adapter, placements: list[Placement] | None = None) -> Assumptions:
-    """`placements` come from a base, whose shapes settle what the adapter alone leaves open."""
+def layout_assumptions(adapter: Adapter, by_base: bool | None = None) -> Assumptions:
+    """`by_base` is whether the shapes of a base show that the fused updates are transposed."""
     modules, layout = [] if adapter.is_plain else adapter.modules, adapter.layout
     stacks = [module for module in modules if module.kind in (STACKED, FUSED)]
     fused = next((module for module in stacks if module.kind == FUSED), None)
@@ -24,7 +23,7 @@ def layout_assumptions(adapter: Adapter, placements: list[Placement] | None = No
         choices["order"] = "peft" if layout.order == "auto" else layout.order
         sentences.append(f"{fused.count} fused experts of rank {fused.rank}, in {CHOICES['order'][choices['order']]}")
     if stacks:
-        choices["orientation"], sentence = _orientation(adapter, fused or stacks[0], placements or [])
+        choices["orientation"], sentence = _orientation(adapter, fused or stacks[0], by_base)
         sentences.append(sentence)
     if shared := next((module.shared for module in stacks if module.shared), ""):
         sentences.append(CHOICES["shared"][shared])
@@ -40,18 +39,17 @@ def may_hold_experts(module: Module) -> bool:
     return module.kind == DENSE and is_container and module.stated_rank != module.rank
 
 
-def _orientation(adapter: Adapter, module: Module, placements: list[Placement]) -> tuple[str, str]:
-    if not is_peft_fused(module):
+def _orientation(adapter: Adapter, module: Module, by_base: bool | None) -> tuple[str, str]:
+    if not module.is_peft_fused:
         sides = {"A": ["rank", "in"], "B": ["out", "rank"]}
         shapes = [f"{role} [experts, {', '.join(sides[role][:: -1 if role in module.turned else 1])}]" for role in "AB"]
         return "transposed" if module.turned else "standard", " and ".join(shapes)
-    placed = next((each for each in placements if each.status == OK and is_peft_fused(each.module)), None)
     if adapter.layout.orientation != "auto":
         is_transposed, reason = adapter.layout.orientation == "transposed", "as stated"
-    elif placed:
-        is_transposed, reason = True in placed.ways, "by the base"
+    elif by_base is not None:
+        is_transposed, reason = by_base, "by the base"
     else:
-        is_old = way_by_version(adapter)
+        is_old = adapter.config.takes_experts_inputs_first
         is_transposed, reason = bool(is_old), "assumed" if is_old is None else "by the PEFT version"
     update = "the transpose of BA" if is_transposed else "BA"
     return "transposed" if is_transposed else "standard", f"the update is {update} ({reason})"

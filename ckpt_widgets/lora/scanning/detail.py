@@ -1,27 +1,70 @@
 """One expert up close: its matrices, their histograms and singular values, and its raw values."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, TypedDict, cast
 
 import numpy as np
 from msgspec.structs import replace
 
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.core.histogram import value_histogram
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.statistics import as_reals
+from ckpt_widgets.core.scanning.histogram import value_histogram
+from ckpt_widgets.core.scanning.statistics import as_reals
 from ckpt_widgets.core.strides import classify, span
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.lora.reading.layout import Views
 from ckpt_widgets.lora.reading.modules import FUSED, Module
 from ckpt_widgets.lora.scanning.grid import Grid
-from ckpt_widgets.lora.scanning.measure import FIGURES, as_matrices, update_spectrum
+from ckpt_widgets.lora.scanning.measure import as_matrices, update_spectrum
 from ckpt_widgets.lora.scanning.scan import ExpertScan, views_of
 
 _THUMBNAIL = (64, 128)
+_BINS = 48
 _EXACT_SPECTRUM_SIDE = 512
 _LEADING_VALUES = 32
+
+
+class Figures(TypedDict):
+    matrix: str
+    nan: float
+    inf: float
+    zero: float
+    nonzero: float
+    mean: float
+    norm: float
+    effective_rank: float
+    flag: str
+
+
+class Thumbnail(TypedDict):
+    values: np.ndarray
+    rows: int
+    columns: int
+    limit: float
+    is_turned: bool
+
+
+class Matrix(Figures):
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    layout: str
+    thumbnail: Thumbnail
+    edges: np.ndarray
+    counts: np.ndarray
+
+
+class Detail(TypedDict):
+    module: str
+    expert: int | None
+    rank: int
+    scale: float | None
+    problem: str
+    matrices: list[Matrix]
+    update: Figures | None
+    singular_values: np.ndarray
+    is_spectrum_cut: bool
 
 
 @dataclass(frozen=True)
@@ -32,7 +75,7 @@ class Expert:
     index: int  # among the module's experts
     number: int | None
     views: Views  # without the experts' axis
-    figures: dict[str, dict[str, Any]]  # by matrix
+    figures: dict[str, Figures]  # by matrix
     stored: dict[str, TensorRecord]  # the file's tensors, by role
 
 
@@ -47,25 +90,14 @@ def expert_at(scan: ExpertScan, grid: Grid, row: int, column: int) -> Expert:
     views = {
         role: view.select(0, index) for role, view in views_of(scan.adapter, module).items() if index < view.shape[0]
     }
-    figures = {each["matrix"]: each for each in rows[["matrix", *FIGURES, "flag"]].to_dict("records")}
+    figures = {each["matrix"]: cast(Figures, each) for each in rows[list(Figures.__annotations__)].to_dict("records")}
     stored = {role: scan.adapter.checkpoint.records[module.keys[role]] for role in views}
     return Expert(module, index, number, views, figures, stored)
 
 
-def describe_expert(expert: Expert) -> dict[str, Any]:
+def describe_expert(expert: Expert) -> Detail:
     module, values = expert.module, {role: read_array(view) for role, view in expert.views.items()}
-    matrices = [
-        {
-            **expert.figures[role],
-            "key": module.keys[role],
-            "shape": array.shape,
-            "dtype": expert.stored[role].dtype,
-            "layout": classify(expert.stored[role].shape, expert.stored[role].strides),
-            "thumbnail": _thumbnail(array.reshape(len(array), -1)),
-            "histogram": value_histogram(array, 48)._asdict(),
-        }
-        for role, array in values.items()
-    ]
+    matrices = [_describe_matrix(expert, role, array) for role, array in values.items()]
     singular_values = np.zeros(0)
     if not (module.problem or any(matrix["nan"] + matrix["inf"] for matrix in matrices)) and values:
         singular_values = _singular_values(values) * abs(1 if module.scale is None else module.scale)
@@ -82,11 +114,30 @@ def describe_expert(expert: Expert) -> dict[str, Any]:
     }
 
 
-def raw_values(expert: Expert, role: str, start: int, stop: int) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """Elements `start` to `stop` of a matrix: their indices, their values, and what the memory holds in that place.
+def _describe_matrix(expert: Expert, role: str, values: np.ndarray) -> Matrix:
+    stored, histogram = expert.stored[role], value_histogram(values, _BINS)
+    return {
+        **expert.figures[role],
+        "key": expert.module.keys[role],
+        "shape": values.shape,
+        "dtype": stored.dtype,
+        "layout": classify(stored.shape, stored.strides),
+        "thumbnail": _thumbnail(values.reshape(len(values), -1)),
+        "edges": histogram.edges,
+        "counts": histogram.counts,
+    }
 
-    The last is what C code reads at `base + e*N*K + i`. It ends early where the storage does.
-    """
+
+class RawValues(NamedTuple):
+    indices: list[str]
+    indexed: np.ndarray
+    stored: np.ndarray  # what C code reads at `base + e*N*K + i`. It ends early where the storage does
+
+
+def raw_values(expert: Expert, role: str, start: int, stop: int) -> RawValues:
+    """Elements `start` to `stop` of a matrix, and what the memory holds in their place."""
+    if role not in expert.views:
+        return RawValues([], np.zeros(0), np.zeros(0))
     view, stored, module = expert.views[role], expert.stored[role], expert.module
     if role in module.turned:
         view = view.permute((1, 0))
@@ -94,11 +145,11 @@ def raw_values(expert: Expert, role: str, start: int, stop: int) -> tuple[list[s
     indices = np.unravel_index(np.arange(start, stop), view.shape)
     labels = [", ".join(map(str, index)) for index in zip(*indices, strict=True)]
     if module.kind == FUSED or view.blob is not stored.blob:  # its elements are not one run, so list them by address
-        return labels, _elements(view, start, stop), _elements(view.in_storage_order(), start, stop)
+        return RawValues(labels, _elements(view, start, stop), _elements(view.in_storage_order(), start, stop))
     first = stored.offset + (0 if module.shared == role else expert.index) * view.numel
     size = (stored.storage_nbytes or 0) // ITEMSIZE[stored.dtype] or stored.offset + span(stored.shape, stored.strides)
     memory = replace(stored, shape=(max(min(view.numel, size - first), 0),), stride=None, offset=first)
-    return labels, _elements(view, start, stop), as_reals(read_array(memory.narrow(0, start, stop)))
+    return RawValues(labels, _elements(view, start, stop), as_reals(read_array(memory.narrow(0, start, stop))))
 
 
 def _elements(view: TensorRecord, start: int, stop: int) -> np.ndarray:
@@ -107,7 +158,7 @@ def _elements(view: TensorRecord, start: int, stop: int) -> np.ndarray:
     return as_reals(rows.reshape(-1)[start % width :][: stop - start])
 
 
-def _thumbnail(matrix: np.ndarray) -> dict[str, Any]:
+def _thumbnail(matrix: np.ndarray) -> Thumbnail:
     """The matrix with its long side across. A block shows its worst value: NaN, or else the furthest from zero."""
     is_turned = matrix.shape[0] > matrix.shape[1]
     values = (matrix.T if is_turned else matrix).astype(np.float32)

@@ -8,8 +8,20 @@ import numpy as np
 
 from ckpt_widgets.core.blobs import Blob, Reader
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.scan import fastest_row_stats
-from ckpt_widgets.core.statistics import FINITE, INF, MAX, MEAN, MIN, NAN, NORM, ZERO, as_reals, merge_stats, row_stats
+from ckpt_widgets.core.scanning.scan import fastest_row_stats
+from ckpt_widgets.core.scanning.statistics import (
+    FINITE,
+    INF,
+    MAX,
+    MEAN,
+    MIN,
+    NAN,
+    NORM,
+    ZERO,
+    as_reals,
+    merge_stats,
+    row_stats,
+)
 from ckpt_widgets.core.values import open_values, read_array, split_rows
 from ckpt_widgets.lora.reading.layout import Views
 

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from ckpt_widgets.core.keys import format_ranges
-from ckpt_widgets.core.statistics import as_reals
+from ckpt_widgets.core.scanning.statistics import as_reals
 from ckpt_widgets.core.strides import classify
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.lora.reading.adapter import Adapter
-from ckpt_widgets.lora.reading.modules import DENSE, ERROR, FUSED, INFO, STACKED, WARNING, Module, Note
+from ckpt_widgets.lora.reading.modules import DENSE, ERROR, FUSED, INFO, STACKED, WARNING, Level, Module, Note
 from ckpt_widgets.lora.reading.plain import is_unpackable
 from ckpt_widgets.lora.scanning.assumptions import may_hold_experts
 from ckpt_widgets.lora.scanning.flags import DEAD, NON_FINITE, OUTLIER, UNTRAINED
@@ -47,7 +47,7 @@ def problem_notes(modules: Sequence[Module]) -> list[Note]:
     return [Note(ERROR, text) for text in problems[:_MOST_PROBLEMS] + more]
 
 
-def rank_notes(adapter: Adapter, level: str) -> Iterator[Note]:
+def rank_notes(adapter: Adapter, level: Level) -> Iterator[Note]:
     odd = [module for module in adapter.modules if not module.problem and module.stated_rank not in (None, module.rank)]
     if odd and not adapter.is_scale_given and (odd := [module for module in odd if "alpha" not in module.keys]):
         yield Note(
@@ -57,7 +57,7 @@ def rank_notes(adapter: Adapter, level: str) -> Iterator[Note]:
         )
 
 
-def _about_experts(adapter: Adapter, rows: pd.DataFrame, level: str) -> Iterator[Note]:
+def _about_experts(adapter: Adapter, rows: pd.DataFrame, level: Level) -> Iterator[Note]:
     """One sentence for each finding, shared by the layers in which it is the same."""
     findings: dict[tuple[str, str], list[int]] = {}
     for (label, fault), (module, experts, ratios) in _gather(adapter, rows).items():

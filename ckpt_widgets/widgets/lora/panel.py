@@ -13,6 +13,7 @@ from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.wording import format_bytes
+from ckpt_widgets.export import DestinationExistsError
 from ckpt_widgets.lora import (
     ExpertScan,
     Fit,
@@ -27,13 +28,23 @@ from ckpt_widgets.lora.merging.merge import read_renamed
 from ckpt_widgets.lora.reading.layout import CHOICES
 from ckpt_widgets.lora.reading.modules import ERROR
 from ckpt_widgets.lora.scanning.assumptions import layout_assumptions
-from ckpt_widgets.lora.scanning.detail import describe_expert, expert_at, raw_values
+from ckpt_widgets.lora.scanning.detail import Detail, describe_expert, expert_at, raw_values
 from ckpt_widgets.lora.scanning.flags import FLAGS, UNTRAINED
 from ckpt_widgets.lora.scanning.grid import MATRICES, METRICS, Grid, grids
 from ckpt_widgets.model.adapter_names import is_factor
-from ckpt_widgets.widgets.base import Panel, answers
+from ckpt_widgets.widgets.base import Page, Panel, Tone, answers
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.scope import Scope
+from ckpt_widgets.widgets.lora.messages import (
+    FitSummary,
+    GridRow,
+    Pictures,
+    RawRow,
+    Scanned,
+    Sentence,
+    Waiting,
+    Written,
+)
 
 # Up to these, a scan is over before a progress bar could show; past the last, it waits to be asked.
 _INSTANT_TENSORS, _INSTANT_BYTES, _UNASKED_BYTES = 1000, 32 * 10**6, 4 * 10**9
@@ -68,7 +79,7 @@ class Reading:
     fit: Fit | None
 
     @cached_property
-    def badge(self) -> tuple[str, str] | None:
+    def badge(self) -> tuple[str, Tone] | None:
         bad = sum(
             int(((grid.flags > 0) & (grid.flags <= FLAGS.index(UNTRAINED))).sum()) for grid in self.grids.values()
         )
@@ -84,7 +95,7 @@ class LoraPanel(Panel, LoraSettings):
         for name, value in settings.items():
             setattr(self, name, value)
         self.base = base
-        self._export: dict[str, Any] | None = None
+        self._export: Written | None = None
         self.observe(lambda _: self.scope.publish(), ["metric", "matrix"])
         self.observe(lambda _: self._read_again(), list(_READING))
         self.checkpoint_changed()
@@ -134,7 +145,7 @@ class LoraPanel(Panel, LoraSettings):
     def is_relevant(self) -> bool:
         return self._is_relevant
 
-    def tab_badge(self) -> tuple[str, str] | None:
+    def tab_badge(self) -> tuple[str, Tone] | None:
         return self._reading.badge if self._reading else None
 
     def first_screen(self) -> list[Request]:
@@ -159,23 +170,22 @@ class LoraPanel(Panel, LoraSettings):
         return f"<ul>{items}</ul>".replace("$", "<span>$</span>") if items else ""
 
     @answers
-    def overview(self) -> dict[str, Any]:
+    def overview(self) -> Scanned | Waiting:
         self.begin()
         if self._reading is None:
             return {"ready": False, "error": self._error, "size": format_bytes(self._bytes_to_read())}
         scan, fit = self._reading.scan, self._reading.fit
-        assumed = layout_assumptions(scan.adapter, fit.placements if fit else None)
+        assumed = fit.assumptions if fit else layout_assumptions(scan.adapter)
         is_plain = scan.adapter.is_plain
         return {
             "ready": True,
             "notes": _notes(scan.findings),
             "layout": assumed,
             "grids": list(self._reading.grids),
-            "metrics": [(name, title) for name, title in METRICS.items() if not is_plain or name != "effective_rank"],
+            "metrics": {name: title for name, title in METRICS.items() if not is_plain or name != "effective_rank"},
             "is_plain": is_plain,
             "asks_scale": not is_plain and (self.scale is not None or bool(scan.table["scale"].isna().any())),
-            "fit": fit
-            and {"base": fit.base.checkpoint.name, "notes": _notes(fit.notes), "ok": fit.ok, "rule": fit.rule},
+            "fit": _summary_of(fit) if fit else None,
             "export": self._export,
         }
 
@@ -185,7 +195,7 @@ class LoraPanel(Panel, LoraSettings):
         self.start_job("scan", self._read, then=lambda reading: setattr(self, "_reading", reading))
 
     @answers
-    def pictures(self, across: str, flagged_only: bool, matrix: str) -> dict[str, Any] | None:
+    def pictures(self, across: str, flagged_only: bool, matrix: str) -> Pictures | None:
         """Every metric at once, so that a change of metric never waits for the kernel."""
         if self._reading is None or across not in self._reading.grids:
             return None
@@ -194,7 +204,9 @@ class LoraPanel(Panel, LoraSettings):
         pictures = {metric: grid.picture(metric, matrix) for metric in METRICS}
         return {
             "across": across,
-            "rows": [{"id": row, "name": grid.rows[row], "label": grid.labels[row]} for row in np.flatnonzero(shown)],
+            "rows": [
+                GridRow(id=row, name=grid.rows[row], label=grid.labels[row]) for row in np.flatnonzero(shown).tolist()
+            ],
             "columns": grid.columns,
             "flags": grid.flags[shown],
             "flag_names": FLAGS,
@@ -205,39 +217,34 @@ class LoraPanel(Panel, LoraSettings):
         }
 
     @answers
-    def detail(self, across: str, cell: list[int]) -> dict[str, Any]:
+    def detail(self, across: str, cell: tuple[int, int]) -> Detail:
         reading = self._ready()
         return describe_expert(expert_at(reading.scan, reading.grids[across], *cell))
 
     @answers
-    def raw(self, across: str, cells: list[list[int]], role: str, start: int, stop: int) -> dict[str, Any]:
+    def raw(self, across: str, cells: list[tuple[int, int]], role: str, start: int, stop: int) -> Page[RawRow]:
         reading = self._ready()
         experts = [expert_at(reading.scan, reading.grids[across], *cell) for cell in cells]
-        sides: list[tuple[list[str], Any, Any]] = [
-            raw_values(each, role, start, stop) if role in each.views else ([], [], []) for each in experts
-        ]
-        indices = max((side[0] for side in sides), key=len)
+        sides = [raw_values(each, role, start, stop) for each in experts]
         rows = [
-            {
-                "index": index,
-                "indexed": [indexed[at] if at < len(indexed) else None for _, indexed, _ in sides],
-                "stored": [stored[at] if at < len(stored) else None for _, _, stored in sides],
-            }
-            for at, index in enumerate(indices)
+            RawRow(
+                index=index,
+                indexed=[side.indexed[at] if at < len(side.indexed) else None for side in sides],
+                stored=[side.stored[at] if at < len(side.stored) else None for side in sides],
+            )
+            for at, index in enumerate(max((side.indices for side in sides), key=len))
         ]
         total = max((each.views[role].numel for each in experts if role in each.views), default=0)
-        return {"total": total, "start": start, "rows": rows}
+        return Page(total, start, rows)
 
     @answers
     def merge(self, path: str, dtype: str | None, overwrite: bool) -> None:
-        from ckpt_widgets.export import DestinationExistsError
-
-        def write(progress: Progress) -> dict[str, Any]:
+        def write(progress: Progress) -> Written:
             try:
                 report = self.converter().export(path.strip(), dtype=dtype, overwrite=overwrite, progress=progress)
             except DestinationExistsError:
                 return {"exists": path, "text": f"{path} exists already."}
-            return {"text": str(report)}
+            return {"exists": "", "text": str(report)}
 
         self._export = None
         self.start_job("merge", write, then=lambda outcome: setattr(self, "_export", outcome))
@@ -287,7 +294,12 @@ def _ask_pictures(across: str, matrix: str) -> Request:
     return "pictures", {"across": across, "flagged_only": False, "matrix": matrix}
 
 
-def _notes(notes: list[Note]) -> list[dict[str, str]]:
-    shown = [note._asdict() for note in notes[:_MOST_NOTES]]
-    more = len(notes) - len(shown)
-    return shown + [{"level": "info", "text": f"{more:,} more are in .summary"}] * (more > 0)
+def _summary_of(fit: Fit) -> FitSummary:
+    return {"base": fit.base.checkpoint.name, "notes": _notes(fit.notes), "ok": fit.ok, "rule": fit.rule}
+
+
+def _notes(notes: list[Note]) -> list[Sentence]:
+    shown = [Sentence(level=note.level, text=note.text) for note in notes[:_MOST_NOTES]]
+    if more := len(notes) - len(shown):
+        shown.append(Sentence(level="info", text=f"{more:,} more are in .summary"))
+    return shown

@@ -4,13 +4,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-import traitlets
 
 from ckpt_widgets.checkpoint import as_checkpoint
 from ckpt_widgets.converter import Converter
-from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.widgets.base import View, as_scope
-from ckpt_widgets.widgets.lora_panel import SETTINGS, LoraPanel, LoraSettings
+from ckpt_widgets.widgets.lora.panel import SETTINGS, LoraPanel, LoraSettings
 
 if TYPE_CHECKING:
     from ckpt_widgets.export import ExportReport
@@ -23,12 +21,9 @@ class LoraExpertHeatmap(View, LoraSettings):
     `matrix`, `order`, `orientation`, `shared`, `experts`, `scale` and `adapter_rules` are traits too.
     """
 
-    def __init__(self, source: Any, *, base: Any = None, **options: Any) -> None:
+    def __init__(self, source: Any, *, base: Any = None, group: str | None = None, **options: Any) -> None:
         settings = {name: options.pop(name) for name in SETTINGS if name in options}
-        try:
-            self._panel = LoraPanel(as_scope(source), None if base is None else as_checkpoint(base), **settings)
-        except traitlets.TraitError as error:
-            raise CheckpointError(str(error)) from error
+        self._panel = LoraPanel(as_scope(source, group), None if base is None else as_checkpoint(base), **settings)
         if not self._panel.is_relevant():
             self._panel.close()
             self._panel.reading()  # raises, with what was looked for

@@ -1,0 +1,1 @@
+"""The Experts tab, and the same view on its own."""
