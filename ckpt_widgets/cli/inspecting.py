@@ -27,17 +27,22 @@ def info(options: Namespace) -> Outcome:
     parts = {by: breakdown(checkpoint.frame, by) for by in ("kind", "dtype")}
     lines = [checkpoint.name, f"{total.params:,} {total.unit} in {counted(total.tensors, 'tensor')}, "]
     lines[1] += format_bytes(total.nbytes) + (f"; {total.tied:,} tied, counted once" if total.tied else "")
+    if total.masks:
+        lines[1] += f"; {total.masks:,} of the {total.unit} are masks"
     if len(groups) > 1:
         named = (f"{name} ({'shown' if name == checkpoint.group else f'{count:,}'})" for name, count in groups.items())
         lines.append(f"groups: {', '.join(named)}")
     metadata = metadata_frame(checkpoint.meta)
     for frame in (*parts.values(), checkpoint.files, metadata.head(_METADATA_ROWS)):
         lines += ["", *table(frame)] if len(frame) else []
-    lines += ["(more metadata with --json)"] * (len(metadata) > _METADATA_ROWS)
+    if len(metadata) > _METADATA_ROWS:
+        lines.append("(more metadata with --json)")
+    if checkpoint.problems:
+        lines += ["", *problem_lines(checkpoint)]
     facts = {"name": checkpoint.name, "group": checkpoint.group, **asdict(total), "groups": groups}
     facts |= {f"by_{by}": frame.to_dict("index") for by, frame in parts.items()}
     facts |= {"files": checkpoint.files.to_dict("records"), "meta": checkpoint.meta, "problems": checkpoint.problems}
-    return Outcome(lines + [""] * bool(checkpoint.problems) + problem_lines(checkpoint), facts)
+    return Outcome(lines, facts)
 
 
 def ls(options: Namespace) -> Outcome:

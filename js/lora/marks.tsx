@@ -51,7 +51,8 @@ function draw(canvas: HTMLCanvasElement, picture: Picture, width: number, height
     const mark = MARKS[picture.flag_names[code - 1]];
     const [shape, shapes, taken] = [new Path2D(mark.path), new Path2D(), new Set<number>()];
     const inside = (place: number, size: number) => Math.max(5, Math.min(size - 5, place));
-    for (let index = flags.indexOf(code); index >= 0; index = flags.indexOf(code, index + 1)) {
+    for (let index = 0; index < flags.length; index++) {
+      if (flags[index] !== code) continue;
       const x = inside(((index % columns) + 0.5) * cellWidth, width);
       const y = inside((Math.floor(index / columns) + 0.5) * cellHeight, height);
       const spot = Math.floor(y / MARK_PIXELS) * width + Math.floor(x / MARK_PIXELS);

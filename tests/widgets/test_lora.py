@@ -65,7 +65,7 @@ def test_an_experts_detail_has_its_matrices_and_singular_values():
     np.testing.assert_allclose(panel.detail("expert", [0, 1])["singular_values"], expected[:4], rtol=1e-6)
     a = panel.detail("expert", [0, 0])["matrices"][0]
     assert np.isnan(a["thumbnail"]["values"]).sum() == 1
-    assert a["histogram"]["counts"].sum() == 3999
+    assert a["counts"].sum() == 3999
 
 
 @pytest.mark.parametrize("shape", [(20, 30), (600, 700)])
@@ -81,10 +81,10 @@ def test_storage_order_is_what_c_code_reads(tmp_path, axes):
     memory = tensors["gate_lora_b"].permute(axes).contiguous()
     torch.save(tensors | {"gate_lora_b": memory.permute(axes)}, tmp_path / "dump.pt")
     reply = cw.LoraExpertHeatmap(tmp_path / "dump.pt")._panel.raw("expert", [[0, 3], [0, 31]], "B", 81, 200)
-    assert (reply["total"], reply["rows"][0]["index"]) == (96, "20, 1")
+    assert (reply.total, reply.rows[0]["index"]) == (96, "20, 1")
     for side, expert in enumerate((3, 31)):
-        assert [row["indexed"][side] for row in reply["rows"]] == tensors["gate_lora_b"][expert].flatten()[81:].tolist()
-        assert [row["stored"][side] for row in reply["rows"]] == memory.reshape(32, 96)[expert, 81:].tolist()
+        assert [row["indexed"][side] for row in reply.rows] == tensors["gate_lora_b"][expert].flatten()[81:].tolist()
+        assert [row["stored"][side] for row in reply.rows] == memory.reshape(32, 96)[expert, 81:].tolist()
 
 
 def test_the_order_is_shown_and_switches(tmp_path):
