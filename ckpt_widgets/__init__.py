@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ckpt_widgets.checks import check_dimensions
     from ckpt_widgets.converter import Converter
     from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
-    from ckpt_widgets.lora.widget import lora_experts
+    from ckpt_widgets.lora import lora_experts
     from ckpt_widgets.plan.hooks import DROP
     from ckpt_widgets.verify.recording import record_outputs
     from ckpt_widgets.widgets.editor import KeyMappingEditor

@@ -26,7 +26,13 @@ def prefix_rule(paths: Sequence[str], base: Base) -> str:
         old, new = swap
         swapped = [new + path[len(old) :] if path.startswith(old) else path for path in paths]
         if _matches(swapped, base) > best:
-            found = [*rules, Rule(Pattern(Name.key(old.rstrip(".")), at_start=True), Name.key(new.rstrip(".")))]
+            found = [
+                *rules,
+                Rule(
+                    Pattern(Name(old.rstrip(".")) if old else Name(), at_start=True),
+                    Name(new.rstrip(".")) if new else Name(),
+                ),
+            ]
     return "\n".join(map(print_rule, found))
 
 
