@@ -104,6 +104,11 @@ def split_leaf(key: str) -> tuple[str, str]:
     return match[1] or "", match[2]
 
 
+def weight_path(key: str) -> str:
+    """The module whose weight this is. A bare parameter stands for itself."""
+    return key.removesuffix(".weight") if key.endswith(".weight") else key.removesuffix(".kernel")
+
+
 def part_of(name: str) -> str | None:
     """Which of `PARTS` a module of this name is."""
     return next((part for part, pattern in zip(PARTS, _PART_PATTERNS, strict=True) if pattern.search(name)), None)

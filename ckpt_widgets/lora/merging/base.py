@@ -9,11 +9,11 @@ from typing import NamedTuple
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.formats.contents import Tensors
-from ckpt_widgets.lora.reading.plain import helper_keys, true_shape, weight_path
 from ckpt_widgets.model.config import config_of
+from ckpt_widgets.model.quantization.plain import helper_keys, in_plain_orientation, marker_keys, readable
 from ckpt_widgets.model.templates import split_expert
 from ckpt_widgets.model.ties import declared_ties
-from ckpt_widgets.model.words import projection_of
+from ckpt_widgets.model.words import projection_of, weight_path
 
 _KOHYA_PREFIX = re.compile(r"(?:lora|lycoris)_(unet|transformer|te[123]?)_")
 _DENOISER = ("unet_", "transformer_", "diffusion_model_", "model_diffusion_model_")
@@ -41,15 +41,18 @@ class Weight:
 
 
 class Base:
+    """The base as its plain model holds it: dequantized, and with the tied keys that its file leaves out."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        self.config = config_of(checkpoint)
-        self.ties = declared_ties(checkpoint)  # by the config or the metadata: each key with the key that it is tied to
-        self.implied = {key: to for key, to in self.ties.items() if key not in checkpoint.records}
-        self.records: Tensors = checkpoint.records | {key: checkpoint.records[to] for key, to in self.implied.items()}
-        self.shapes = {key: true_shape(checkpoint, self.implied.get(key, key)) for key in self.records}
-        helpers = helper_keys(checkpoint)
-        matrices = [key for key, shape in self.shapes.items() if len(shape) >= 2 and key not in helpers]
+        self.checkpoint, self.config = checkpoint, config_of(checkpoint)
+        plain = {key: weight.plain_key for key, weight in checkpoint.quantized.items()}
+        self.unpacked = set(plain.values())
+        self.ties = {plain.get(key, key): plain.get(to, to) for key, to in declared_ties(checkpoint).items()}
+        self.records = _plain_records(checkpoint)
+        self.implied = {key: to for key, to in self.ties.items() if key not in self.records}
+        self.records |= {key: self.records[to] for key, to in self.implied.items()}
+        self.shapes = {key: record.shape for key, record in self.records.items()}
+        matrices = [key for key, shape in self.shapes.items() if len(shape) >= 2]
         self._keys = {weight_path(key): key for key in matrices}
         self._usual_keys = {usual_spelling(path): key for path, key in self._keys.items()}
 
@@ -140,7 +143,21 @@ class Base:
         return self.records[key].identity or key
 
 
+def _plain_records(checkpoint: Checkpoint) -> Tensors:
+    records, quantized = checkpoint.records, checkpoint.quantized
+    left_out = {*helper_keys(quantized), *marker_keys(records)} if quantized else set()
+    plain = {}
+    for key, record in records.items():
+        if weight := quantized.get(key):
+            plain[weight.plain_key] = in_plain_orientation(readable(key, records, quantized), weight)
+        elif key not in left_out:
+            plain[key] = record
+    return plain
+
+
 def usual_spelling(path: str) -> str:
-    """transformers renames a MoE block and its projections as it loads them."""
+    """transformers renames GPT-NeoX's head, a MoE block and its projections as it loads them."""
+    if path == "embed_out":
+        return "lm_head"
     container, dot, leaf = path.replace("block_sparse_moe", "mlp").rpartition(".")
     return container + dot + (projection_of(leaf) if "expert" in container else leaf)

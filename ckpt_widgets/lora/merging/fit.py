@@ -23,11 +23,11 @@ from ckpt_widgets.lora.merging.placing import (
 from ckpt_widgets.lora.merging.prefix_rules import prefix_rule
 from ckpt_widgets.lora.reading.adapter import Adapter
 from ckpt_widgets.lora.reading.modules import ERROR, INFO, WARNING, Note
-from ckpt_widgets.lora.reading.plain import is_unpackable, weight_path
 from ckpt_widgets.lora.scanning.assumptions import Assumptions, layout_assumptions
 from ckpt_widgets.lora.scanning.summary import problem_notes, rank_notes
 from ckpt_widgets.model.adapter_names import unwrap
 from ckpt_widgets.model.kinds import EMBEDDING, kind_of
+from ckpt_widgets.model.words import weight_path
 
 UNSUPPORTED = "unsupported"
 
@@ -176,17 +176,14 @@ def _about_weights(fit: Fit) -> Iterator[Note]:
     if tied := next((base.tied(key) for key in keys if len(base.tied(key)) > 1), None):
         yield Note(WARNING, f"{' and '.join(tied)} are tied, so an update of one changes both, as in PEFT's merge")
     quantized = base.checkpoint.quantized
-    # Unpacked, mxfp4 has another name and orientation than the model's own parameter.
-    stuck = [key for key in quantized if quantized[key].scheme == "mxfp4" or not is_unpackable(base.checkpoint, key)]
-    if stuck:
-        cause = f"{stuck[0]} is quantized as {quantized[stuck[0]].scheme}, which cannot be merged into here"
-        yield Note(ERROR, f"{cause}. Use the unquantized base")
+    if refusal := next((weight.refusal for weight in quantized.values() if weight.refusal), ""):
+        yield Note(ERROR, f"The base cannot be dequantized. {refusal.removesuffix('.')}")
     elif quantized:
         schemes = listed(sorted({weight.scheme for weight in quantized.values()}))
         yield Note(INFO, f"The base is quantized ({schemes}), so a merge dequantizes all of it first")
     for key in keys:
         dtype = base.records[key].dtype
-        if key not in quantized and (not is_floating(dtype) or dtype.startswith("float4")):
+        if key not in base.unpacked and (not is_floating(dtype) or dtype.startswith("float4")):
             yield Note(ERROR, f"{key} is {dtype} with no scales that we know. Use the unquantized base")
             break
     for each in placed:

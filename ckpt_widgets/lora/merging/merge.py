@@ -20,15 +20,15 @@ from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.export.report import MergeReport
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.lora import Adapter, Fit, Layout, fit_adapter, read_adapter, scan_experts
-from ckpt_widgets.lora.merging.base import Piece
+from ckpt_widgets.lora.merging.base import Base, Piece
 from ckpt_widgets.lora.merging.placing import Patch, Placement
 from ckpt_widgets.lora.merging.values import merged_values, rounding_error, wide_dtype
 from ckpt_widgets.lora.reading.config import CONFIG_FILE
 from ckpt_widgets.lora.reading.layout import repeated
 from ckpt_widgets.lora.reading.modules import ERROR
-from ckpt_widgets.lora.reading.plain import helper_keys, weight_path
-from ckpt_widgets.model.quantization.decoding import dequantized
+from ckpt_widgets.model.quantization.plain import plain_config, plain_metadata
 from ckpt_widgets.model.ties import heads
+from ckpt_widgets.model.words import weight_path
 from ckpt_widgets.plan.plan import Plan
 
 _ELEMENTS_TO_MEASURE = 2**27
@@ -83,19 +83,17 @@ class Merge:
 
     def _build(self, *, is_wide: bool) -> Checkpoint:
         base = self._fit.base
-        helpers = helper_keys(base.checkpoint)
-        records = {key: record for key, record in base.records.items() if key not in helpers}
+        records = dict(base.records)
         for change in self._changes:
             is_widened = is_wide and is_floating(change.dtype)
             dtype = wide_dtype(change.weight.dtype) if change.patches else change.weight.dtype
             records |= dict.fromkeys(change.keys, change.record(dtype if is_widened else change.dtype))
         parted = {key for key, to in base.ties.items() if records[key].identity != records[to].identity}
-        records = {_unpacked_key(key, self._fit): record for key, record in records.items()}
         for key in base.implied.keys() - parted:
             del records[key]
 
         contents = base.checkpoint.contents
-        meta = {key: value for key, value in contents.meta.items() if key not in parted}
+        meta = {key: value for key, value in plain_metadata(contents.meta).items() if key not in parted}
         sidecars = {name: values for name, values in contents.sidecars.items() if name != CONFIG_FILE}
         if base.config:
             sidecars["config.json"] = meta["config"] = _merged_config(self._fit, is_untied=bool(heads(parted)))
@@ -160,24 +158,22 @@ def _differs(record: TensorRecord, stored: TensorRecord | None) -> bool:
 
 
 def _plan_changes(fit: Fit) -> list[_Change]:
-    base, quantized = fit.base, fit.base.checkpoint.quantized
+    base = fit.base
     copies = {each.key for each in fit.replacements if each.is_own_copy}
-    usual_float = _usual_float(base.checkpoint)
+    usual_float = _usual_float(base)
     changes: dict[str, _Change] = {}
 
     def change(key: str, weight: TensorRecord | None = None) -> _Change:
         is_alone = key in copies or key not in base.records
         keys = [key] if is_alone else [other for other in base.tied(key) if other not in copies]
         if keys[0] not in changes or weight is not None:
-            stored, source = base.records.get(key, weight), base.implied.get(key, key)
+            stored = base.records.get(key, weight)
             assert stored is not None
-            is_packed = source in quantized or stored.dtype.startswith("float8")
-            if weight is None:
-                weight = dequantized(source, base.records, quantized[source]) if source in quantized else stored
-            changes[keys[0]] = _Change(keys, weight, [], usual_float if is_packed else stored.dtype)
+            is_packed = base.implied.get(key, key) in base.unpacked or stored.dtype.startswith("float8")
+            changes[keys[0]] = _Change(keys, weight or stored, [], usual_float if is_packed else stored.dtype)
         return changes[keys[0]]
 
-    for key in quantized:
+    for key in base.unpacked:
         change(key)
     for each in fit.replacements:
         change(each.key, each.record)
@@ -203,25 +199,17 @@ def _patches(placement: Placement, fit: Fit) -> list[Patch]:
     return patches
 
 
-def _usual_float(base: Checkpoint) -> str:
+def _usual_float(base: Base) -> str:
     """The dtype of the weights that were left unquantized."""
-    helpers = helper_keys(base)
     sizes: Counter[str] = Counter({"float32": 0})
     for key, record in base.records.items():
-        if record.dtype in _USUAL_FLOATS and key not in helpers and key not in base.quantized:
+        if record.dtype in _USUAL_FLOATS and key not in base.unpacked:
             sizes[record.dtype] += record.numel
     return sizes.most_common(1)[0][0]
 
 
-def _unpacked_key(key: str, fit: Fit) -> str:
-    is_renamed = key in fit.base.checkpoint.quantized and key.endswith((".qweight", ".weight_packed"))
-    return f"{weight_path(key)}.weight" if is_renamed else key
-
-
 def _merged_config(fit: Fit, *, is_untied: bool) -> dict[str, Any]:
-    config = dict(fit.base.config.values)
-    if fit.base.checkpoint.quantized:
-        config.pop("quantization_config", None)
+    config = plain_config(fit.base.config.values)
     if is_untied:
         config["tie_word_embeddings"] = False
     for each in fit.replacements:

@@ -12,7 +12,6 @@ from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.lora.reading.adapter import Adapter
 from ckpt_widgets.lora.reading.modules import DENSE, ERROR, FUSED, INFO, STACKED, WARNING, Level, Module, Note
-from ckpt_widgets.lora.reading.plain import is_unpackable
 from ckpt_widgets.lora.scanning.assumptions import may_hold_experts
 from ckpt_widgets.lora.scanning.flags import DEAD, NON_FINITE, OUTLIER, UNTRAINED
 from ckpt_widgets.model.templates import split_layer
@@ -159,7 +158,7 @@ def _about_memory(adapter: Adapter, non_finite: pd.DataFrame) -> Iterator[Note]:
 def _about_settings(adapter: Adapter) -> Iterator[Note]:
     if adapter.is_plain:
         checkpoint, keys = adapter.checkpoint, [module.keys["W"] for module in adapter.modules]
-        if packed := [key for key in keys if key in checkpoint.quantized and not is_unpackable(checkpoint, key)]:
+        if packed := [key for key in keys if key in checkpoint.quantized and checkpoint.quantized[key].refusal]:
             yield Note(WARNING, f"{listed(packed)} cannot be dequantized, so the figures are of the stored elements")
         if hollow := [key for key in keys if not (checkpoint.records[key].blob and checkpoint.records[key].numel)]:
             yield Note(WARNING, f"There are no values in {listed(hollow)}: empty, or on the meta device")
