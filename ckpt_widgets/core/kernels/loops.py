@@ -1,0 +1,161 @@
+"""The compiled loops. Each function writes one; its positional arguments are addresses and counts."""
+
+from functools import partial
+from math import inf
+
+from llvmlite import ir
+
+from ckpt_widgets.core.kernels.elements import load, magnitude_bits, store
+from ckpt_widgets.core.kernels.jit import F32, F64, I8, I32, I64, Code, Value, like, retyped, vector
+
+_LANES = 16
+
+
+def map_groups(
+    code: Code,
+    values: Value,
+    out: Value,
+    factors: Value,
+    zeros: Value,
+    height: Value,
+    width: Value,
+    group: Value,
+    *,
+    source: str,
+    result: str,
+    operation: str,
+) -> Value:
+    """One operation on each element, with a factor and a zero for each group of a row.
+
+    Returns the float32 bits of the largest magnitude before rounding.
+    """
+    largest, number = code.variable(vector(I32, _LANES, 0)), code.variable(I64(0))
+    larger = partial(code.intrinsic, "smax")
+    with code.repeat(0, height, 1) as row:
+        row_start = code.mul(row, width)
+        row_stop = code.add(row_start, width)
+        with code.repeat(row_start, row_stop, group) as start:
+            factor, zero = (load(code, "float32", each, code.load(number), 1) for each in (factors, zeros))
+            code.update(number, code.add, I64(1))
+            stop = code.add(start, group)
+            stop = code.select(code.icmp_signed("<", stop, row_stop), stop, row_stop)
+            for position, lanes in code.in_lanes(start, stop, _LANES):
+                value = load(code, source, values, position, lanes)
+                if operation == "scale":
+                    value = code.fmul(code.fsub(value, code.spread(zero, lanes)), code.spread(factor, lanes))
+                elif operation == "add":
+                    value = code.fadd(value, code.spread(factor, lanes))
+                elif operation == "accumulate":
+                    term = code.fmul(value, code.spread(factor, lanes))
+                    value = code.fadd(load(code, result, out, position, lanes), term)
+                store(code, result, out, position, value)
+                size = magnitude_bits(code, value)
+                code.update(largest, larger, size if lanes > 1 else code.spread(size, _LANES))
+    return code.zext(code.extract_element(code.across(larger, code.load(largest)), I32(0)), I64)
+
+
+def add_product(
+    code: Code, out: Value, left: Value, right: Value, scale: Value, height: Value, rank: Value, width: Value
+) -> None:
+    """`out += (left @ right) * scale`, in float32. Each sum runs in order, with fused multiply-adds, as BLAS does."""
+    factor = code.read(scale, F32, 1)
+    for first_row, rows in code.in_lanes(0, height, 4):
+        own_rows = [code.add(first_row, I64(row)) for row in range(rows)]
+        for column, lanes in code.in_lanes(0, width, _LANES):
+            sums = [code.variable(vector(F32, lanes, 0)) for _ in own_rows]
+            with code.repeat(0, rank, 1) as inner:
+                across = load(code, "float32", right, code.offset(column, inner, width), lanes)
+                for row, total in zip(own_rows, sums, strict=True):
+                    down = code.spread(load(code, "float32", left, code.offset(inner, row, rank), 1), lanes)
+                    code.store(code.intrinsic("fma", down, across, code.load(total)), total)
+            for row, total in zip(own_rows, sums, strict=True):
+                position = code.offset(column, row, width)
+                update = code.fmul(code.load(total), code.spread(factor, lanes))
+                store(code, "float32", out, position, code.fadd(update, load(code, "float32", out, position, lanes)))
+
+
+def transpose(
+    code: Code,
+    values: Value,
+    out: Value,
+    height: Value,
+    width: Value,
+    stride: Value,
+    out_stride: Value,
+    *,
+    itemsize: int,
+    tile: int,
+) -> None:
+    """`out[c, r] = values[r, c]`, for a matrix of at least one tile each way. Strides count bytes.
+
+    A tile is turned in a small buffer, since rows that lie a power of two apart push each other out of the cache.
+    """
+    kind, side = ir.IntType(8 * itemsize), 16 // itemsize
+    buffer = code.ptrtoint(code.alloca(I8, tile * tile * itemsize), I64)
+
+    def pulled_in(start: Value, size: Value) -> Value:  # the last tile overlaps the one before
+        last = code.sub(size, I64(tile))
+        return code.select(code.icmp_signed("<", start, last), start, last)
+
+    with code.repeat(0, width, tile) as column, code.repeat(0, height, tile) as row:
+        row, column = pulled_in(row, height), pulled_in(column, width)  # noqa: PLW2901
+        corner = code.offset(code.offset(values, row, stride), column, itemsize)
+        with code.repeat(0, tile, side) as down, code.repeat(0, tile, side) as across:
+            first = code.offset(code.offset(corner, down, stride), across, itemsize)
+            square = _turned(code, [code.read(code.offset(first, line, stride), kind, side) for line in range(side)])
+            first = code.offset(code.offset(buffer, across, tile * itemsize), down, itemsize)
+            for line, value in enumerate(square):
+                code.write(code.offset(first, line, tile * itemsize), value)
+        corner = code.offset(code.offset(out, column, out_stride), row, itemsize)
+        with code.repeat(0, tile, 1) as line:
+            run = code.read(code.offset(buffer, line, tile * itemsize), kind, tile)
+            code.write(code.offset(corner, line, out_stride), run)
+
+
+def _turned(code: Code, lines: list[Value]) -> list[Value]:
+    """A square, transposed by interleaving its upper half with its lower, once for each bit of its side."""
+    side, half = len(lines), len(lines) // 2
+    orders = [[lane + other for lane in range(start, start + half) for other in (0, side)] for start in (0, half)]
+    for _ in range(side.bit_length() - 1):
+        lines = [code.pick(lines[line], lines[line + half], order) for line in range(half) for order in orders]
+    return lines
+
+
+def compare(
+    code: Code,
+    a: Value,
+    b: Value,
+    out: Value,
+    rounding: Value,
+    height: Value,
+    width: Value,
+    *,
+    dtypes: tuple[str, str],
+    with_bounds: bool,
+) -> None:
+    """The float64 fields of `PairSums`, for each row of two matrices. The width is a multiple of four."""
+    lanes = 4
+    relative, absolute = (code.spread(code.read(code.offset(rounding, n, 8), F64, 1), lanes) for n in range(2))
+    ways = [(code.fadd, 0.0)] * 5 + [(code.least, inf), (code.greatest, -inf)]
+    ways += [(code.greatest, -inf), (code.least, inf)] * 2
+    with code.repeat(0, height, 1) as row:
+        figures = [code.variable(vector(F64, lanes, initial)) for _, initial in ways]
+        start = code.mul(row, width)
+        with code.repeat(start, code.add(start, width), lanes) as position:
+            narrow = [load(code, dtype, array, position, lanes) for dtype, array in zip(dtypes, (a, b), strict=True)]
+            x, y = (code.fpext(each, retyped(each, F64)) for each in narrow)
+            gap = code.fsub(y, x)
+            differs = code.select(code.fcmp_unordered("!=", gap, like(gap, 0)), like(gap, 1), like(gap, 0))
+            terms = [differs, code.fmul(x, x), code.fmul(y, y), code.fmul(gap, gap), code.fmul(x, y), gap, gap]
+            if with_bounds:
+                size_x, size_y = code.intrinsic("fabs", x), code.intrinsic("fabs", y)
+                slack = code.fadd(code.fmul(relative, code.greatest(size_x, size_y)), absolute)
+                terms += [code.fsub(gap, slack), code.fadd(gap, slack)]
+                slack = code.fadd(code.fmul(relative, size_y), absolute)
+                ends = code.fdiv(code.fsub(y, slack), x), code.fdiv(code.fadd(y, slack), x)
+                terms += [code.least(*ends), code.greatest(*ends)]
+            for figure, (combine, _), term in zip(figures, ways, terms, strict=False):
+                code.update(figure, combine, term)
+        first = code.offset(out, row, 8 * len(ways))
+        for number, (figure, (combine, _)) in enumerate(zip(figures, ways, strict=True)):
+            code.write(code.offset(first, number, 8), code.across(combine, code.load(figure)))
