@@ -1,10 +1,11 @@
 """Reading a record's values: whole, or a block at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 
 import numpy as np
 
-from ckpt_widgets.core import strides
+from ckpt_widgets.core import kernels, strides
 from ckpt_widgets.core.blobs import Blob, ComputedBlob, Reader
 from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY, as_bytes
 from ckpt_widgets.core.errors import CheckpointError
@@ -67,6 +68,20 @@ def iter_blocks(record: TensorRecord, block_bytes: int = BLOCK_BYTES) -> Iterato
             yield block
 
 
+def iter_in_step(records: Sequence[TensorRecord], count: int) -> Iterator[list[np.ndarray]]:
+    """The same `count` or fewer elements of each of several tensors of one shape, valid until the next are asked for."""
+    if not records[0].numel:
+        return
+    buffers = [np.empty(min(count, record.numel), NUMPY[record.dtype]) for record in records]
+    with ExitStack() as stack:
+        readers = [stack.enter_context(open_values(record)) for record in records]
+        for parts in zip(*(split_rows(record, count) for record in records), strict=True):
+            blocks = [buffer[: parts[0].numel] for buffer in buffers]
+            for part, reader, block in zip(parts, readers, blocks, strict=True):
+                gather(part, reader, block.reshape(part.shape), _new_bytes)
+            yield blocks
+
+
 def split_rows(record: TensorRecord, count: int) -> Iterator[TensorRecord]:
     """Views of at most `count` elements that cover the record in C order. Equal shapes split alike."""
     if record.numel <= count:
@@ -108,12 +123,12 @@ def gather(record: TensorRecord, reader: Reader, out: np.ndarray, scratch: Calla
         reader.read_into(record.position, storage.data)
         # Plain bits, because a float copy may alter a NaN.
         bits = np.dtype(f"u{itemsize}" if itemsize <= 8 else f"V{itemsize}")
-        out.view(bits)[...] = np.ndarray(record.shape, bits, storage, 0, steps)
+        kernels.copy(np.ndarray(record.shape, bits, storage, 0, steps), out.view(bits))
         return
     axis = steps.index(slowest)
     length = record.shape[axis]
     count = (_LARGEST_READ_SPAN if has_cheap_gaps else _ALWAYS_READ_SPAN) // slowest
-    count = max(min(count - count % 32 or count, length - 1), 1)  # a round number of rows transposes fastest
+    count = max(min(count - count % 64 or count, length - 1), 1)  # a round number of rows transposes fastest
     for start in range(0, length, count):
         place = out[(slice(None),) * axis + (slice(start, start + count),)]
         gather(record.narrow(axis, start, start + count), reader, place, scratch)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ckpt_widgets.core import strides
 from ckpt_widgets.core.blobs import Blob, Reader
-from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY, as_bytes
+from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import Encoding, TensorRecord
 from ckpt_widgets.core.strides import Index, Shape
@@ -148,18 +148,21 @@ class BlockBlob(Blob):
         shape, last_axis = self.shape, len(self.shape) - self.whole_axes - 1
         if last_axis < 0:
             return _Grid(-1, 1, prod(shape), 1, 1)
-        needs_strips = any(
-            strides.reordered_elements(record.shape, record.strides) > BLOCK_ELEMENTS
-            for record in self.inputs
-            if record.stride is not None
-        )
-        widest = max(ITEMSIZE[each.dtype] for each in (self, *self.inputs))  # type: ignore[attr-defined]
-        elements = STRIP_BYTES // widest if needs_strips else BLOCK_ELEMENTS
+        elements = self._block_elements()
         # Rows are small beside a block, so that rounding a range out to whole rows costs little.
         axis = next((axis for axis in range(last_axis) if prod(shape[axis + 1 :]) <= elements // 8), last_axis)
         row, step = max(prod(shape[axis + 1 :]), 1), self.step if axis == last_axis else 1
         most = max(elements // row // step, 1) * step
-        return _Grid(axis, shape[axis], row, most if needs_strips else step, most)
+        return _Grid(axis, shape[axis], row, most if elements > BLOCK_ELEMENTS else step, most)
+
+    def _block_elements(self) -> int:
+        reordered = [strides.reordered_elements(each.shape, each.stride) for each in self.inputs if each.stride]
+        total = sum(count for count in reordered if count > BLOCK_ELEMENTS)
+        if not total:
+            return BLOCK_ELEMENTS
+        itemsize = max(ITEMSIZE[self.dtype], *(ITEMSIZE[each.dtype] for each in self.inputs))
+        is_vast = max(reordered) * itemsize > 4 * STRIP_BYTES
+        return min(total, (2 * STRIP_BYTES if is_vast else STRIP_BYTES) // itemsize)
 
     def spans(self, start: int, stop: int) -> Iterator[Span]:
         """The blocks that cover the elements from `start` to `stop`."""
@@ -221,11 +224,7 @@ class _BlockReader(Reader):
             with np.errstate(all="ignore"):
                 values = blob.compute(Block(index, out, self), *blob.inputs)
                 if values is not None and values is not out:
-                    is_exact = values.dtype == out.dtype and values.flags.c_contiguous
-                    if is_exact:
-                        place[:] = as_bytes(values)
-                    else:
-                        out[...] = values.reshape(out.shape)
+                    out[...] = values.reshape(out.shape)
         finally:
             self.readers.scratch_in_use = in_use
 
@@ -239,6 +238,7 @@ class Readers:
 
     def __init__(self) -> None:
         self._open: OrderedDict[Blob, Reader] = OrderedDict()  # from the least recently used
+        self._current: Blob | None = None
         self._scratch: list[np.ndarray] = []
         self.scratch_in_use = 0
 
@@ -269,11 +269,14 @@ class Readers:
             self._scratch[number] = np.empty(nbytes, np.uint8)
         return self._scratch[number][:nbytes]
 
-    def keep_for(self, record: TensorRecord) -> None:
-        """Close all that `record` does not read."""
-        needed = {record.blob, *record.blob.sources()} if record.blob else set()
-        for blob in [blob for blob in self._open if blob not in needed]:
-            self._open.pop(blob).close()
+    def turn_to(self, record: TensorRecord) -> Reader:
+        """The record's reader, once all that it does not read is closed."""
+        if record.blob is not self._current:
+            self._current = record.blob
+            needed = set(_below(record))
+            for blob in [blob for blob in self._open if blob not in needed]:
+                self._open.pop(blob).close()
+        return self.reader(record)
 
     def close(self) -> None:
         while self._open:
@@ -289,10 +292,17 @@ class Readers:
     def _make_room(self) -> None:
         held = 0
         for blob, reader in reversed(list(self._open.items())):
-            if isinstance(reader, _BlockReader) and (held := held + reader.held.size) > STRIP_BYTES:
+            if isinstance(reader, _BlockReader) and (held := held + reader.held.size) > 2 * STRIP_BYTES:
                 del self._open[blob]
         seekable = [blob for blob in self._open if blob.is_seekable]
         if len(seekable) >= _MOST_OPEN:
             self._open.pop(seekable[0]).close()
         elif len(self._open) >= _MOST_OPEN + _MOST_OPEN_UNSEEKABLE:
             self._open.popitem(last=False)[1].close()
+
+
+def _below(record: TensorRecord) -> Iterator[Blob | None]:
+    yield record.blob
+    if isinstance(record.blob, BlockBlob):
+        for each in record.blob.inputs:
+            yield from _below(each)

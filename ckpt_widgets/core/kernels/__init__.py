@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ckpt_widgets.core.dtypes import name_of
+from ckpt_widgets.core.dtypes import NUMPY, name_of
 
 _WORTH_COMPILING = 2**14  # elements
 _LOADED = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
 # For each dtype that loops can store, the float32 bits of the least magnitude that it may not hold.
 _OVERFLOW = {"float32": 0x7F800000, "bfloat16": 0x7F7F8000, "float16": 0x477FF000, "float8_e4m3fn": 0x43E80000}
-_TILE = 32
+_TILES = 32, 64  # the larger is faster, where it fits
+_LANES = 16
 _NO_NUMBER = np.zeros(1, np.float32)
 
 
@@ -34,6 +35,8 @@ class PairSums(NamedTuple):
     offset_high: np.ndarray
     factor_low: np.ndarray
     factor_high: np.ndarray
+    greatest_growth: np.ndarray  # of |b| - |a|
+    least_growth: np.ndarray
 
 
 def convert(values: np.ndarray, out: np.ndarray) -> bool:
@@ -44,16 +47,16 @@ def convert(values: np.ndarray, out: np.ndarray) -> bool:
     return bool(np.isfinite(out).all())
 
 
-def widened(values: np.ndarray) -> np.ndarray:
-    """The values in a new float32 array."""
-    out = np.empty(values.shape, np.float32)
+def converted(values: np.ndarray, dtype: str = "float32") -> np.ndarray:
+    """The values in a new array of a floating dtype."""
+    out = np.empty(values.shape, NUMPY[dtype])
     convert(values, out)
     return out
 
 
-def try_arithmetic(operation: str, values: np.ndarray, number: float, out: np.ndarray) -> bool:
-    """The operation "scale" or "add" in float32, rounded into `out`. False if the block is left to the caller."""
-    return _map(operation, values, out, np.array([number], np.float32))
+def try_map(operation: str, values: np.ndarray, out: np.ndarray, number: float = 0) -> bool:
+    """The operation "copy", "scale" or "add" in float32, rounded into `out`. False if the block is left to the caller."""
+    return _can_map(values, out) and _map(operation, values, out, np.array([number], np.float32))
 
 
 def accumulate(values: np.ndarray, factor: float, out: np.ndarray) -> None:
@@ -87,7 +90,9 @@ def try_add_product(left: np.ndarray, right: np.ndarray, scale: float, out: np.n
     if out.dtype != np.float32 or not out.flags.c_contiguous or not can_compile():
         return False
     left, right, factor = np.ascontiguousarray(left), np.ascontiguousarray(right), np.array([scale], np.float32)
-    _loop("add_product")(*_addresses(out, left, right, factor), len(left), *right.shape)
+    rank, width = right.shape
+    strips = right[:, : width - width % _LANES].reshape(rank, width // _LANES, _LANES).transpose(1, 0, 2).copy()
+    _loop("add_product", lanes=_LANES)(*_addresses(out, left, right, strips, factor), len(left), rank, width)
     return True
 
 
@@ -99,7 +104,9 @@ def copy(values: np.ndarray, out: np.ndarray) -> None:
         if read is not None and written is not None and read != written:
             height, width = out.shape[written], out.shape[read]
             if height * width >= _WORTH_COMPILING // 4 and can_compile():
-                loop = _loop("transpose", itemsize=itemsize, tile=_TILE)
+                loop = _loop(
+                    "transpose", itemsize=itemsize, tile=max(tile for tile in _TILES if tile <= min(height, width))
+                )
                 values, out = (np.moveaxis(each, (written, read), (-2, -1)) for each in (values, out))
                 for index in np.ndindex(out.shape[:-2]):
                     loop(*_addresses(values[index], out[index]), height, width, values.strides[-2], out.strides[-1])
@@ -108,7 +115,7 @@ def copy(values: np.ndarray, out: np.ndarray) -> None:
 
 
 def pair_sums(a: np.ndarray, b: np.ndarray, rounding: tuple[float, float] | None) -> PairSums | None:
-    """None if the pair is left to the caller. Offsets and factors are bounded only where `rounding` is given."""
+    """None if the pair is left to the caller. The figures from `offset_low` on need `rounding`."""
     dtypes, (height, width) = (name_of(a.dtype), name_of(b.dtype)), a.shape
     if dtypes[0] not in _LOADED or dtypes[1] not in _LOADED or width % 4 or not can_compile():
         return None
@@ -171,7 +178,7 @@ def _castable(values: np.ndarray) -> np.ndarray:
 def _fastest_axis(array: np.ndarray) -> int | None:
     """The axis whose elements lie side by side, if it is as long as a tile."""
     sizes_and_steps = enumerate(zip(array.shape, array.strides, strict=True))
-    return next((axis for axis, (size, step) in sizes_and_steps if size >= _TILE and step == array.itemsize), None)
+    return next((axis for axis, (size, step) in sizes_and_steps if size >= _TILES[0] and step == array.itemsize), None)
 
 
 def _addresses(*arrays: np.ndarray) -> list[int]:

@@ -55,23 +55,39 @@ def map_groups(
 
 
 def add_product(
-    code: Code, out: Value, left: Value, right: Value, scale: Value, height: Value, rank: Value, width: Value
+    code: Code,
+    out: Value,
+    left: Value,
+    right: Value,
+    strips: Value,
+    scale: Value,
+    height: Value,
+    rank: Value,
+    width: Value,
+    *,
+    lanes: int,
 ) -> None:
-    """`out += (left @ right) * scale`, in float32. Each sum runs in order, with fused multiply-adds, as BLAS does."""
+    """`out += (left @ right) * scale`, in float32. Each sum runs in order, with fused multiply-adds.
+
+    `strips` holds `right` again, `lanes` columns at a time, so that it is read in order.
+    """
     factor = code.read(scale, F32, 1)
     for first_row, rows in code.in_lanes(0, height, 4):
         own_rows = [code.add(first_row, I64(row)) for row in range(rows)]
-        for column, lanes in code.in_lanes(0, width, _LANES):
-            sums = [code.variable(vector(F32, lanes, 0)) for _ in own_rows]
+        for column, count in code.in_lanes(0, width, lanes):
+            sums = [code.variable(vector(F32, count, 0)) for _ in own_rows]
             with code.repeat(0, rank, 1) as inner:
-                across = load(code, "float32", right, code.offset(column, inner, width), lanes)
+                if count == 1:
+                    across = load(code, "float32", right, code.offset(column, inner, width), 1)
+                else:
+                    across = load(code, "float32", strips, code.offset(code.mul(column, rank), inner, lanes), lanes)
                 for row, total in zip(own_rows, sums, strict=True):
-                    down = code.spread(load(code, "float32", left, code.offset(inner, row, rank), 1), lanes)
+                    down = code.spread(load(code, "float32", left, code.offset(inner, row, rank), 1), count)
                     code.store(code.intrinsic("fma", down, across, code.load(total)), total)
             for row, total in zip(own_rows, sums, strict=True):
                 position = code.offset(column, row, width)
-                update = code.fmul(code.load(total), code.spread(factor, lanes))
-                store(code, "float32", out, position, code.fadd(update, load(code, "float32", out, position, lanes)))
+                update = code.fmul(code.load(total), code.spread(factor, count))
+                store(code, "float32", out, position, code.fadd(update, load(code, "float32", out, position, count)))
 
 
 def transpose(
@@ -98,7 +114,7 @@ def transpose(
         return code.select(code.icmp_signed("<", start, last), start, last)
 
     with code.repeat(0, width, tile) as column, code.repeat(0, height, tile) as row:
-        row, column = pulled_in(row, height), pulled_in(column, width)  # noqa: PLW2901
+        row, column = pulled_in(row, height), pulled_in(column, width)
         corner = code.offset(code.offset(values, row, stride), column, itemsize)
         with code.repeat(0, tile, side) as down, code.repeat(0, tile, side) as across:
             first = code.offset(code.offset(corner, down, stride), across, itemsize)
@@ -137,7 +153,7 @@ def compare(
     lanes = 4
     relative, absolute = (code.spread(code.read(code.offset(rounding, n, 8), F64, 1), lanes) for n in range(2))
     ways = [(code.fadd, 0.0)] * 5 + [(code.least, inf), (code.greatest, -inf)]
-    ways += [(code.greatest, -inf), (code.least, inf)] * 2
+    ways += [(code.greatest, -inf), (code.least, inf)] * 3
     with code.repeat(0, height, 1) as row:
         figures = [code.variable(vector(F64, lanes, initial)) for _, initial in ways]
         start = code.mul(row, width)
@@ -154,6 +170,7 @@ def compare(
                 slack = code.fadd(code.fmul(relative, size_y), absolute)
                 ends = code.fdiv(code.fsub(y, slack), x), code.fdiv(code.fadd(y, slack), x)
                 terms += [code.least(*ends), code.greatest(*ends)]
+                terms += [code.fsub(size_y, size_x)] * 2
             for figure, (combine, _), term in zip(figures, ways, terms, strict=False):
                 code.update(figure, combine, term)
         first = code.offset(out, row, 8 * len(ways))

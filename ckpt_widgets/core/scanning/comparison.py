@@ -6,21 +6,26 @@ from functools import cache
 
 import numpy as np
 
-from ckpt_widgets.core import strides
-from ckpt_widgets.core.dtypes import ITEMSIZE, as_bytes, as_numbers, name_of
+from ckpt_widgets.core import kernels, strides
+from ckpt_widgets.core.dtypes import ITEMSIZE, as_bytes, as_numbers, is_floating, name_of
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.scanning import statistics
 from ckpt_widgets.core.scanning.batches import Batch, Piece, group_small, map_pieces
 from ckpt_widgets.core.scanning.scan import fastest_row_stats
 from ckpt_widgets.core.scanning.statistics import CHUNK, row_dot, safe_units
 from ckpt_widgets.core.tasks import Progress
-from ckpt_widgets.core.values import open_values, read_array, split_rows
+from ckpt_widgets.core.values import iter_in_step
 
 # The columns of a row of figures. Those from MAX_ABS on are over the places where both values are finite.
 DIFFERING, NON_FINITE, MAX_ABS, NORM_A, NORM_B, NORM_GAP, COSINE = range(7)
 # The offsets and the factors that turn every value of a into that of b, within rounding; none if low > high.
 OFFSET_LOW, OFFSET_HIGH, FACTOR_LOW, FACTOR_HIGH = range(7, 11)
-_NOTHING = np.array([0, 0, 0, 0, 0, 0, 0, -np.inf, np.inf, -np.inf, np.inf])
+# The least and the greatest b - a. Then whether any |b| is above |a|, or below; both are 1 where no factor fits.
+MIN_GAP, MAX_GAP, GREW, SHRANK = range(11, 15)
+# Bits for the roundings that explain every difference: to the other side's dtype, to bfloat16, and to float16.
+ROUNDED = 15
+TO_OTHER_DTYPE, TO_BFLOAT16, TO_FLOAT16 = 1, 2, 4
+_NOTHING = np.array([0, 0, 0, 0, 0, 0, 0, -np.inf, np.inf, -np.inf, np.inf, np.inf, -np.inf, 0, 0, 7])
 
 _BLOCK_BYTES = 2 * 2**20
 _STRIDED_BLOCK_BYTES = 8 * 2**20  # a strided block is read along with the gaps in it, so fewer blocks read less
@@ -53,27 +58,90 @@ def _compare_batch(batch: Batch) -> np.ndarray:
         a, b = batch.pieces[position]
         block_bytes = _BLOCK_BYTES if a.is_contiguous and b.is_contiguous else _STRIDED_BLOCK_BYTES
         count = block_bytes // max(ITEMSIZE[a.dtype], ITEMSIZE[b.dtype])
-        with open_values(a) as reader_a, open_values(b) as reader_b:
-            parts = [
-                _compare_rows(read_array(part_a, reader_a).reshape(1, -1), read_array(part_b, reader_b).reshape(1, -1))
-                for part_a, part_b in zip(split_rows(a, count), split_rows(b, count), strict=True)
-            ]
+        parts: list[np.ndarray] = []
+        for left, right in iter_in_step((a, b), count):
+            parts.append(_compare_rows(left[np.newaxis], right[np.newaxis], parts[-1][0] if parts else _NOTHING))
         rows[position] = _merge(np.concatenate(parts), np.zeros(1, int))
     return rows
 
 
-def _compare_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+@np.errstate(all="ignore")
+def _compare_rows(a: np.ndarray, b: np.ndarray, before: np.ndarray = _NOTHING) -> np.ndarray:
+    """`before` has the figures of an earlier block of the same pair: what that ruled out is not looked for again."""
     height, width = a.shape
-    if a.dtype == b.dtype and np.array_equal(as_bytes(a), as_bytes(b)):
+    if a.dtype == b.dtype and _same_bits(a, b):
         out = np.tile(_NOTHING, (height, 1))
         stats = fastest_row_stats()(a)
         out[:, NORM_A] = out[:, NORM_B] = stats[:, statistics.NORM]
         out[stats[:, statistics.FINITE] > 0, OFFSET_LOW : OFFSET_HIGH + 1] = 0
+        out[stats[:, statistics.FINITE] > 0, MIN_GAP : MAX_GAP + 1] = 0
         for column in (COSINE, FACTOR_LOW, FACTOR_HIGH):
             out[out[:, NORM_A] > 0, column] = 1
         return out
     if not width:
         return np.tile(_NOTHING, (height, 1))
+    out = _compiled_figures(a, b, before)
+    if out is None:
+        out = _plain_figures(a, b)
+    out[:, ROUNDED] = _roundings(a, b, int(before[ROUNDED]))
+    out[out[:, FACTOR_LOW] > out[:, FACTOR_HIGH], GREW : SHRANK + 1] = 1
+    return out
+
+
+def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    left, right = (as_bytes(each).view(np.uint8 if each.nbytes % 8 else np.uint64) for each in (a, b))
+    return np.array_equal(left[:_SAMPLE], right[:_SAMPLE]) and np.array_equal(left, right)
+
+
+def _compiled_figures(a: np.ndarray, b: np.ndarray, before: np.ndarray) -> np.ndarray | None:
+    rounding = _coarser_rounding(a.dtype, b.dtype)
+    may_fit = before[OFFSET_LOW] <= before[OFFSET_HIGH] or before[FACTOR_LOW] <= before[FACTOR_HIGH]
+    if may_fit and (sample := kernels.pair_sums(a[:, :_SAMPLE], b[:, :_SAMPLE], rounding)):
+        may_fit = ((sample.offset_low <= sample.offset_high) | (sample.factor_low <= sample.factor_high)).any()
+    if not (sums := kernels.pair_sums(a, b, rounding if may_fit else None)):
+        return None
+    out = np.zeros((len(a), len(_NOTHING)))
+    out[:, DIFFERING], out[:, MIN_GAP], out[:, MAX_GAP] = sums.differing, sums.least_gap, sums.greatest_gap
+    out[:, MAX_ABS] = np.maximum(np.abs(sums.least_gap), np.abs(sums.greatest_gap))
+    out[:, NORM_A : NORM_GAP + 1] = np.sqrt([sums.squares_a, sums.squares_b, sums.squares_gap]).T
+    lengths = out[:, NORM_A] * out[:, NORM_B]
+    np.divide(sums.products, lengths, out=out[:, COSINE], where=lengths > 0)
+    if may_fit:
+        out[:, OFFSET_LOW], out[:, OFFSET_HIGH] = sums.offset_low, sums.offset_high
+        out[:, FACTOR_LOW], out[:, FACTOR_HIGH] = sums.factor_low, sums.factor_high
+        out[:, GREW], out[:, SHRANK] = sums.greatest_growth > 0, sums.least_growth < 0
+    else:
+        out[:, OFFSET_LOW : FACTOR_HIGH + 1] = np.inf, -np.inf, np.inf, -np.inf
+    return out
+
+
+def _roundings(a: np.ndarray, b: np.ndarray, possible: int) -> np.ndarray:
+    """The column ROUNDED, for the bits that are still `possible`."""
+    found = np.zeros(len(a), int)
+    name_a, name_b = str(name_of(a.dtype)), str(name_of(b.dtype))
+    if a.dtype.names or b.dtype.names or not (possible and is_floating(name_a) and is_floating(name_b)):
+        return found
+    ways = [(TO_BFLOAT16, a, "bfloat16", b), (TO_FLOAT16, a, "float16", b)]
+    if name_a != name_b:
+        ways += [(TO_OTHER_DTYPE, a, name_b, b), (TO_OTHER_DTYPE, b, name_a, a)]
+    for bit, exact, dtype, other in ways:
+        if possible & bit and _is_rounded(exact[:, :_SAMPLE], dtype, other[:, :_SAMPLE]).any():
+            found[_is_rounded(exact, dtype, other)] |= bit
+    return found
+
+
+def _is_rounded(exact: np.ndarray, dtype: str, other: np.ndarray) -> np.ndarray:
+    """For each row, whether every finite value of `other` is that of `exact`, or that rounded to `dtype`."""
+    rounded = exact if name_of(exact.dtype) == dtype else kernels.converted(exact, dtype)
+    if rounded.dtype == other.dtype and _same_bits(rounded, other):
+        return np.ones(len(exact), bool)
+    wide = "float64" if max(exact.itemsize, other.itemsize) == 8 else "float32"
+    exact, rounded, other = (kernels.converted(each, wide) for each in (exact, rounded, other))
+    return ((other == rounded) | (other == exact) | ~np.isfinite(exact) | ~np.isfinite(other)).all(axis=1)
+
+
+def _plain_figures(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    height, width = a.shape
     step = max(CHUNK // width, 1)
     chunks = [
         np.s_[row : row + step, column : column + CHUNK]
@@ -84,7 +152,6 @@ def _compare_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return _merge(np.concatenate(parts), np.arange(height) * -(-width // CHUNK))
 
 
-@np.errstate(all="ignore")
 def _compare_chunk(stored_a: np.ndarray, stored_b: np.ndarray) -> np.ndarray:
     out = np.tile(_NOTHING, (len(stored_a), 1))
     numbers = [as_numbers(each).reshape(len(each), -1) for each in (stored_a, stored_b)]
@@ -102,13 +169,16 @@ def _compare_chunk(stored_a: np.ndarray, stored_b: np.ndarray) -> np.ndarray:
         out[:, NON_FINITE] = (differs & left_out).sum(axis=1)
         a[left_out] = b[left_out] = np.nan
 
-    relative, absolute = np.maximum(_rounding(stored_a.dtype), _rounding(stored_b.dtype))
+    relative, absolute = _coarser_rounding(stored_a.dtype, stored_b.dtype)
     for columns, bounds in (([OFFSET_LOW, OFFSET_HIGH], _offsets), ([FACTOR_LOW, FACTOR_HIGH], _factors)):
         found = bounds(a[:, :_SAMPLE], b[:, :_SAMPLE], relative, absolute)
         if (possible := found[:, 0] <= found[:, 1]).any():
             found[possible] = bounds(a[possible], b[possible], relative, absolute)
         out[:, columns] = (np.inf, -np.inf) if is_complex and bounds is _offsets else found
 
+    finite_gaps = gap if left_out is None else np.where(left_out, np.nan, gap)
+    out[:, [MAX_GAP, MIN_GAP]] = _overlap(finite_gaps, finite_gaps)
+    out[:, GREW], out[:, SHRANK] = (np.abs(b) > np.abs(a)).any(axis=1), (np.abs(b) < np.abs(a)).any(axis=1)
     if left_out is not None:
         a[left_out] = b[left_out] = gap[left_out] = 0
     out[:, DIFFERING] = (differs[:, ::2] | differs[:, 1::2] if is_complex else differs).sum(axis=1)
@@ -130,6 +200,11 @@ def _lost_in_float64(integers: np.ndarray, rounded: np.ndarray) -> np.ndarray:
 
 
 @cache
+def _coarser_rounding(a: np.dtype, b: np.dtype) -> tuple[float, float]:
+    (relative_a, absolute_a), (relative_b, absolute_b) = _rounding(a), _rounding(b)
+    return max(relative_a, relative_b), max(absolute_a, absolute_b)
+
+
 def _rounding(dtype: np.dtype) -> tuple[float, float]:
     """The step between neighbouring values: relative to their size, and the least that it gets."""
     if dtype.kind in "biu" or np.issubdtype(dtype, np.inexact):
@@ -165,10 +240,11 @@ def _merge(parts: np.ndarray, starts: np.ndarray) -> np.ndarray:
     for combine, columns in (
         (np.add, [DIFFERING, NON_FINITE]),
         (np.hypot, [NORM_A, NORM_B, NORM_GAP]),
-        (np.maximum, [MAX_ABS, OFFSET_LOW, FACTOR_LOW]),
-        (np.minimum, [OFFSET_HIGH, FACTOR_HIGH]),
+        (np.maximum, [MAX_ABS, OFFSET_LOW, FACTOR_LOW, MAX_GAP, GREW, SHRANK]),
+        (np.minimum, [OFFSET_HIGH, FACTOR_HIGH, MIN_GAP]),
     ):
         merged[:, columns] = combine.reduceat(parts[:, columns], starts)
+    merged[:, ROUNDED] = np.bitwise_and.reduceat(parts[:, ROUNDED].astype(int), starts)
     totals = np.repeat(merged[:, [NORM_A, NORM_B]], np.diff(starts, append=len(parts)), axis=0)
     shares = np.nan_to_num(parts[:, [NORM_A, NORM_B]] / totals).prod(axis=1)
     merged[:, COSINE] = np.add.reduceat(parts[:, COSINE] * shares, starts)

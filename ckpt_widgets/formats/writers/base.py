@@ -1,140 +1,144 @@
-"""What every writer shares: what it is given, and the file that it streams into."""
+"""The file that every writer streams into."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+import weakref
+from typing import BinaryIO
 
-from ckpt_widgets.core.blobs import ArrayBlob, ArrayReader, Blob, Reader
-from ckpt_widgets.core.dtypes import ITEMSIZE, as_bytes
-from ckpt_widgets.core.errors import CheckpointError
+from msgspec.structs import replace
+
+from ckpt_widgets.core import strides
+from ckpt_widgets.core.blobs import ArrayBlob, Blob, ComputedBlob, Reader
+from ckpt_widgets.core.computed.blocks import BLOCK_ELEMENTS, STRIP_BYTES, BlockBlob, in_c_order
+from ckpt_widgets.core.computed.streaming import MEMORY_BYTES, Chunk, Stream, computed_chunks
+from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.values import open_values, read_array, split_rows
-from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.files.archive import MemberBlob
+from ckpt_widgets.formats.files.derived_blobs import DecodedBlob, JoinedBlob
 from ckpt_widgets.formats.files.location import FileBlob
+from ckpt_widgets.formats.files.windows import Window
 from ckpt_widgets.formats.in_memory import StorageBlob
 
-_STORED_BLOBS = (ArrayBlob, MemberBlob, StorageBlob)  # as files are: reading them computes nothing
 _BLOCK_BYTES = 8 * 2**20
 _CACHED_BLOCK_BYTES = 2**20  # from a local file: still in the processor's cache when it is written
-
-
-@dataclass(frozen=True)
-class Payload:
-    """The content of one file."""
-
-    tensors: Tensors
-    meta: dict[str, Any] = field(default_factory=dict)  # None, bool, int, float, str, list and dict only
-    nest: tuple[str, ...] = ()  # the keys of the dicts that enclose the tensors, outermost first
-
-
-@dataclass(frozen=True)
-class Writer:
-    name: str
-    suffixes: tuple[str, ...]
-    write: Callable[[Payload, "Sink"], None]  # the same payload always gives the same bytes
-    dtypes: Collection[str]
-    keeps_ties: bool = False  # stores tied tensors once
-    keeps_meta: bool = False
-    nests: bool = False
-    shards: bool = False
-    folder_file: str = ""  # the file's name in a folder, where that is not "model" and the first suffix
+_WORTH_A_THREAD = 2**17  # bytes
 
 
 class Sink:
     """A new, seekable file. `advance` hears of each run of tensor bytes, and stops the work by raising."""
 
-    def __init__(self, file: BinaryIO, advance: Callable[[int], None]) -> None:
+    def __init__(self, file: Binaryadvance: Callable[[int], None]) -> None:
         self.write, self.tell, self.seek, self.flush = file.write, file.tell, file.seek, file.flush
-        self._advance = advance
-        self._open: tuple[Blob | None, Reader] | None = None
-        self._buffer = memoryview(bytearray(0))
+        self._advance, self._stream = advance, Stream()
+        name = getattr(file, "name", None)
+        self._folder = os.path.dirname(name) if isinstance(name, str | os.PathLike) else None
 
     def write_tensors(self, records: Iterable[TensorRecord]) -> None:
         """Write each tensor's bytes in C order, back to back."""
-        for run in _join_neighbours(records):
-            for block in self.blocks(run):
-                self.write(block)
+        for block in self._blocks(_join_neighbours(records)):
+            self.write(block)
 
     def blocks(self, record: TensorRecord) -> Iterator[memoryview]:
         """The tensor's bytes in C order. Each block is valid until the next is asked for."""
-        if 0 in record.shape:
-            return
-        for block in self._read(record, self._reader(record)):
+        return self._blocks([record])
+
+    def release(self) -> None:
+        """Stop the threads, and let go of the sources."""
+        self._stream.close()
+
+    def _blocks(self, records: Iterable[TensorRecord]) -> Iterator[memoryview]:
+        for block in self._stream.read(self._chunks(records, self.tell())):
             yield block
             self._advance(len(block))
 
-    def release(self) -> None:
-        """Let go of the source that was read last."""
-        if self._open:
-            self._open[1].close()
-        self._open = None
+    def _chunks(self, records: Iterable[TensorRecord], position: int) -> Iterator[Chunk]:
+        for record in records:
+            if record.numel:
+                yield from _cut(in_c_order(self._local_copy(record) if _needs_copy(record) else record), position)
+                position += record.nbytes
 
-    def _reader(self, record: TensorRecord) -> Reader:
-        # Kept from one tensor to the next, so that the parts of one computed tensor compute it once.
-        if self._open and self._open[0] is record.blob:
-            return self._open[1]
-        self.release()
-        reader = open_values(record)
-        self._open = record.blob, reader
-        if isinstance(reader, ArrayReader) and record.blob and reader.bytes.size != record.blob.size:
-            raise CheckpointError(
-                f"A tensor came out at {reader.bytes.size:,} bytes where {record.blob.size:,} were planned. "
-                "A hook must give the same shape and dtype each time that it is called."
-            )
-        return reader
-
-    def _read(self, record: TensorRecord, reader: Reader) -> Iterator[memoryview]:
-        if record.is_contiguous:
-            size, done = record.nbytes, 0
-            step = _CACHED_BLOCK_BYTES if isinstance(record.blob, FileBlob) else _BLOCK_BYTES
-            while done < size:
-                # Writes that end on a round position fill whole runs of pages, which is much faster.
-                block = self._scratch(min(size - done, step - self.tell() % step))
-                reader.read_into(record.position + done, block)
-                done += len(block)
-                yield block
-        elif _is_transposed(record):
-            # Each block of the result would draw on all of the source, so it is read once, whole.
-            whole = as_bytes(read_array(record, reader))
-            for done in range(0, whole.size, _BLOCK_BYTES):
-                part = whole[done : done + _BLOCK_BYTES]
-                block = self._scratch(part.size)
-                block[:] = part.data
-                yield block
-        else:
-            for rows in split_rows(record, _BLOCK_BYTES // ITEMSIZE[record.dtype]):
-                yield as_bytes(read_array(rows, reader)).data
-
-    def _scratch(self, size: int) -> memoryview:
-        if len(self._buffer) < size:
-            self._buffer = memoryview(bytearray(size))
-        return self._buffer[:size]
+    def _local_copy(self, record: TensorRecord) -> TensorRecord:
+        """The same tensor, in a temporary file beside the output."""
+        order = strides.storage_order(record.strides)
+        stored = in_c_order(record.permute(order))
+        blob, stream = _CopyBlob(self._folder, stored.nbytes), Stream()
+        try:
+            for block in stream.read(_cut(stored, 0)):
+                blob.file.write(block)
+                self._advance(0)
+        finally:
+            stream.close()
+        copy = replace(stored, blob=blob, start=0, offset=0, stride=None)
+        return copy.permute([order.index(axis) for axis in range(len(order))])
 
 
-def tied_keys(tensors: Tensors) -> dict[str, str]:
-    """For each tensor that is tied to an earlier one, the key of the first."""
-    firsts: dict[Hashable, str] = {}
-    return {
-        key: first
-        for key, record in tensors.items()
-        if (identity := record.identity) is not None and (first := firsts.setdefault(identity, key)) != key
-    }
+class _CopyBlob(Blob):
+    name = ""
+
+    def __init__(self, folder: str | None, size: int) -> None:
+        self.file, self.size, self.lock = tempfile.TemporaryFile(dir=folder), size, threading.Lock()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def open(self) -> Reader:
+        return _CopyReader(self)
+
+
+class _CopyReader(Reader):
+    def __init__(self, blob: _CopyBlob) -> None:
+        self._blob = blob
+
+    def read_into(self, position: int, buffer: memoryview) -> None:
+        with self._blob.lock:
+            self._blob.file.seek(position)
+            self._blob.file.readinto(buffer)
+
+
+def _cut(record: TensorRecord, position: int) -> Iterator[Chunk]:
+    """A contiguous record that will be written at `position`."""
+    blob, done = record.blob, 0
+    if isinstance(blob, BlockBlob):
+        yield from computed_chunks(record, ahead=record.nbytes >= _WORTH_A_THREAD and _reads_anywhere(blob))
+        return
+    step = _CACHED_BLOCK_BYTES if isinstance(blob, FileBlob) else _BLOCK_BYTES
+    while done < record.nbytes:
+        # Writes that end on a round position fill whole runs of pages, which is much faster.
+        size = min(record.nbytes - done, step - (position + done) % step)
+        yield Chunk(TensorRecord("uint8", (size,), blob, record.position + done))
+        done += size
+
+
+def _reads_anywhere(blob: Blob) -> bool:
+    """Whether any range is cheap, on any thread. Not so for a hook, a download, or a member with a checksum."""
+    if isinstance(blob, BlockBlob):
+        return all(map(_reads_anywhere, blob.sources()))
+    if isinstance(blob, JoinedBlob):
+        return all(map(_reads_anywhere, blob.parts))
+    if isinstance(blob, MemberBlob):
+        return blob.is_seekable and not blob.is_checked and _reads_anywhere(blob.file)
+    if isinstance(blob, Window | DecodedBlob):
+        return _reads_anywhere(blob.inner if isinstance(blob, Window) else blob.source)
+    return isinstance(blob, FileBlob | ArrayBlob | StorageBlob | _CopyBlob)
+
+
+def _needs_copy(record: TensorRecord) -> bool:
+    """A large transposed tensor takes several passes, which must not each download or inflate it."""
+    if record.stride is None or record.blob is None:
+        return False
+    is_large = strides.reordered_elements(record.shape, record.stride) * ITEMSIZE[record.dtype] > STRIP_BYTES
+    is_cheap = all(isinstance(each, ComputedBlob) or _reads_anywhere(each) for each in record.blob.sources())
+    return is_large and not is_cheap
 
 
 def bytes_held(record: TensorRecord) -> int:
-    """About the most memory that a sink needs for this tensor."""
-    blob = record.blob
-    computed = 0 if blob is None or blob.stamp is not None or isinstance(blob, _STORED_BLOBS) else 2 * blob.size
-    return computed + (record.nbytes if _is_transposed(record) else 0)
-
-
-def _is_transposed(record: TensorRecord) -> bool:
-    """Whether the first axis is not the slowest in storage. A broadcast is not: it may be far larger than memory."""
-    if record.is_contiguous:
-        return False
-    steps = [step for size, step in zip(record.shape, record.strides, strict=True) if size > 1]
-    return 0 not in steps and steps[0] != max(steps)
+    """About the most memory that a sink needs for this tensor, beside its usual buffers."""
+    blob = in_c_order(record).blob
+    if blob is None:
+        return 0
+    whole = sum(2 * each.size for each in blob.sources() if isinstance(each, ComputedBlob))
+    has_strips = isinstance(blob, BlockBlob) and blob.grain > 4 * BLOCK_ELEMENTS
+    return whole + (MEMORY_BYTES if has_strips else 0)
 
 
 def _join_neighbours(records: Iterable[TensorRecord]) -> Iterator[TensorRecord]:

@@ -1,84 +1,134 @@
 """The arithmetic of a merge. Sums are taken in float32, or float64 for such a base, and rounded once."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
-from ckpt_widgets.core.dtypes import NUMPY
+from ckpt_widgets.core import kernels
+from ckpt_widgets.core.computed.blocks import Block, block_record
+from ckpt_widgets.core.computed.joins import concatenated, reshaped
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.values import read_array
+from ckpt_widgets.core.values import iter_in_step, read_array
 from ckpt_widgets.lora.merging.placing import Patch
 
-Place = tuple[int | None, slice]  # an expert, if the tensor is a stack, and rows
+# Up to this size a product is left to BLAS, whole. Beyond it, BLAS's own threads would fight those of the blocks.
+_SMALL_ELEMENTS = 2**20
 
-_BLOCK_ELEMENTS = 2**20
+
+class _Run(NamedTuple):
+    """Consecutive rows of a weight, as a matrix, and the patches cut to those rows. Tied layers may have several."""
+
+    weight: TensorRecord
+    patches: list[Patch]
 
 
 def wide_dtype(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
+def merged_record(key: str, weight: TensorRecord, patches: Sequence[Patch], dtype: str) -> TensorRecord:
+    if not patches or not weight.numel:
+        return block_record(_convert, dtype, weight.shape, [weight], whole_axes=0)
+    parts = [_run_record(key, run, dtype) for run in _runs(weight, patches)]
+    return reshaped(parts[0] if len(parts) == 1 else concatenated(parts, 0), weight.shape)
+
+
 def merged_values(key: str, weight: TensorRecord, patches: Sequence[Patch], dtype: str) -> np.ndarray:
-    stored = read_array(weight)
-    values = stored.astype(NUMPY[dtype], copy=False)
-    with np.errstate(all="ignore"):
-        for place, before, after in _merged_blocks(stored, patches):
-            block = _rows(values, place)
-            block[...] = after
-            if (np.isfinite(before) & ~np.isfinite(block)).any():
-                raise CheckpointError(
-                    f"Merging makes values of {key} non-finite in {dtype}. Check the adapter's scale, or export with "
-                    "dtype='float32'."
-                )
-    return values
+    return read_array(merged_record(key, weight, patches, dtype))
 
 
+@np.errstate(all="ignore")
 def rounding_error(weight: TensorRecord, patches: Sequence[Patch], dtype: str) -> tuple[float, float]:
     """The sums of squares of what rounding to `dtype` adds to the merged weight, and of the update itself."""
     error = update = 0.0
-    with np.errstate(all="ignore"):
-        for _, before, after in _merged_blocks(read_array(weight), patches):
-            error += _squares(after.astype(NUMPY[dtype]).astype(after.dtype) - after)
-            update += _squares(after - before)
+    for run in _runs(weight, patches):
+        if run.patches:
+            sums = _run_record(None, run, wide_dtype(weight.dtype))
+            for before, after in iter_in_step([run.weight, sums], _SMALL_ELEMENTS):
+                error += _squared_distance(after, kernels.converted(after, dtype))
+                update += _squared_distance(before, after)
     return error, update
 
 
-def _rows(values: np.ndarray, place: Place) -> np.ndarray:
-    expert, rows = place
-    matrix = values if expert is None else values[expert]
-    return matrix.reshape(len(matrix), -1)[rows]
-
-
-def _merged_blocks(stored: np.ndarray, patches: Sequence[Patch]) -> Iterator[tuple[Place, np.ndarray, np.ndarray]]:
-    """Each block of rows that changes, before and after. Tied layers may put several patches on one piece."""
-    wide = NUMPY[wide_dtype(stored.dtype.name)]
-    by_piece: dict[tuple[int | None, int, int], list[Patch]] = {}
+def _runs(weight: TensorRecord, patches: Sequence[Patch]) -> Iterator[_Run]:
+    """All the rows of the weight, or of each of its experts in turn, cut wherever a patch starts or stops."""
+    by_expert: defaultdict[int | None, list[Patch]] = defaultdict(list)
     for patch in patches:
-        by_piece.setdefault(patch.piece[1:], []).append(patch)
-    for (expert, start, rows), own in by_piece.items():
-        factors = [[_matrix(factor, wide) for factor in (patch.left, patch.right)] for patch in own]
-        # DoRA on a transposed weight scales columns, and a column's length needs every row.
-        needs_all = any(patch.magnitude is not None and patch.is_transposed for patch in own)
-        step = rows if needs_all else max(_BLOCK_ELEMENTS // factors[0][1].shape[1], 1)
-        for first in range(0, rows, step):
-            span = slice(first, min(first + step, rows))
-            place = expert, slice(start + span.start, start + span.stop)
-            before = after = _rows(stored, place).astype(wide)
-            for patch, (left, right) in zip(own, factors, strict=True):
-                update = left[span] @ right
-                update *= patch.scale
-                after = np.add(update, after, out=update)
-                if patch.magnitude is not None:
-                    lengths = read_array(patch.magnitude).astype(wide).reshape(-1)
-                    lengths = lengths[None, :] if patch.is_transposed else lengths[span, None]
-                    after *= lengths / np.linalg.norm(after, axis=0 if patch.is_transposed else 1, keepdims=True)
-            yield place, before, after
+        by_expert[patch.piece.expert].append(patch)
+    for expert in [None] if None in by_expert else range(weight.shape[0]):
+        own = weight if expert is None else weight.select(0, expert)
+        matrix, placed = _as_matrix(own), by_expert[expert]
+        edges = {edge for patch in placed for edge in (patch.piece.start, patch.piece.start + patch.piece.rows)}
+        for start, stop in pairwise(sorted({0, *edges, own.shape[0]})):
+            covering = [patch for patch in placed if 0 <= start - patch.piece.start < patch.piece.rows]
+            yield _Run(matrix.narrow(0, start, stop), [_cut(patch, start, stop) for patch in covering])
 
 
-def _matrix(record: TensorRecord, dtype: np.dtype) -> np.ndarray:
-    return read_array(record).astype(dtype).reshape(record.shape[0], -1)
+def _cut(patch: Patch, start: int, stop: int) -> Patch:
+    start, stop, magnitude = start - patch.piece.start, stop - patch.piece.start, patch.magnitude
+    if magnitude is not None and patch.is_transposed:
+        magnitude = reshaped(magnitude, (1, magnitude.numel))
+    elif magnitude is not None:
+        magnitude = reshaped(magnitude, (magnitude.numel, 1)).narrow(0, start, stop)
+    left = _as_matrix(patch.left).narrow(0, start, stop)
+    return patch._replace(left=left, right=_as_matrix(patch.right), magnitude=magnitude)
 
 
-def _squares(values: np.ndarray) -> float:
-    return float(np.square(values[np.isfinite(values)], dtype=np.float64).sum())
+def _as_matrix(record: TensorRecord) -> TensorRecord:
+    return reshaped(record, (record.shape[0], prod(record.shape[1:])))
+
+
+def _run_record(key: str | None, run: _Run, dtype: str) -> TensorRecord:
+    """Without a `key` to name, values that overflow are let through."""
+    weight, patches = run
+    if not patches:
+        return block_record(_convert, dtype, weight.shape, [weight], whole_axes=0)
+    # DoRA on a transposed weight scales columns, and a column's length needs every row.
+    needs_all = any(patch.magnitude is not None and patch.is_transposed for patch in patches)
+    is_whole = needs_all or weight.numel <= _SMALL_ELEMENTS
+    step = max(_SMALL_ELEMENTS // weight.shape[1], 1) if weight.dtype == "float64" else 1  # BLAS rounds by the cut
+    factors = [each for patch in patches for each in (patch.left, patch.right, patch.magnitude) if each is not None]
+    compute = partial(_merge, key, patches, is_whole)
+    return block_record(compute, dtype, weight.shape, [weight, *factors], whole_axes=2 if is_whole else 1, step=step)
+
+
+def _convert(block: Block, weight: TensorRecord) -> None:
+    kernels.convert(block.read(weight, block.index), block.out)
+
+
+def _merge(
+    key: str | None, patches: Sequence[Patch], is_whole: bool, block: Block, weight: TensorRecord, *_: TensorRecord
+) -> None:
+    wide, rows, before = wide_dtype(weight.dtype), block.index[0], block.read(weight, block.index)
+    sums = block.scratch(before.shape, wide)
+    kernels.convert(before, sums)
+    for patch in patches:
+        left, right = block.kept(patch.left, wide)[rows], block.kept(patch.right, wide)
+        if is_whole or not kernels.try_add_product(left, right, patch.scale, sums):
+            update = np.matmul(left, right, out=block.scratch(sums.shape, wide))
+            update *= patch.scale
+            sums += update
+        if patch.magnitude is not None:
+            lengths = block.kept(patch.magnitude, wide)
+            lengths = lengths if patch.is_transposed else lengths[rows]
+            sums *= lengths / np.linalg.norm(sums, axis=0 if patch.is_transposed else 1, keepdims=True)
+    is_finite = kernels.convert(sums, block.out)
+    if key is not None and not is_finite and (np.isfinite(before) & ~np.isfinite(block.out)).any():
+        raise CheckpointError(
+            f"Merging makes values of {key} non-finite in {block.out.dtype.name}. Check the adapter's scale, or "
+            "export with dtype='float32'."
+        )
+
+
+def _squared_distance(a: np.ndarray, b: np.ndarray) -> float:
+    """Over the places where it is finite."""
+    if sums := kernels.pair_sums(a.reshape(1, -1), b.reshape(1, -1), None):
+        return float(sums.squares_gap[0])
+    gaps = b.astype(np.float64) - a.astype(np.float64)
+    return float(np.square(gaps[np.isfinite(gaps)]).sum())

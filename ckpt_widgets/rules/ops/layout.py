@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from math import prod
 
 from ckpt_widgets.core.computed.joins import assembled, reshaped
+from ckpt_widgets.core.dtypes import ITEMSIZE
+from ckpt_widgets.core.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION_RATIO
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.wording import format_bytes
 from ckpt_widgets.rules.ops.base import NoInverseError, Op, OpError, Spec, TensorOp, whole_number
 
 
@@ -189,7 +192,15 @@ class Pad(TensorOp):
             raise OpError(f"{self} cannot shrink shape {list(source.shape)}. SIZE is the new size; to cut, use slice.")
         if source.dtype == "float8_e8m0fnu":
             raise OpError(f"{self} adds zeros, and {source.dtype} has no zero. Cast it first.")
-        return source.resized(axis, self.size)
+        padded, itemsize = source.resized(axis, self.size), ITEMSIZE[source.dtype]
+        if prod(padded.shape) * itemsize > max(
+            FREE_EXPANSION_BYTES, prod(source.shape) * itemsize * MAX_EXPANSION_RATIO
+        ):
+            raise OpError(
+                f"{self} would add {format_bytes(prod(padded.shape) * itemsize)} of zeros to shape "
+                f"{list(source.shape)}, which is past the limit on expansion. Check SIZE."
+            )
+        return padded
 
     def apply(self, record: TensorRecord) -> TensorRecord:
         shape = self.plan(Spec.of(record)).shape

@@ -3,13 +3,13 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
-from ckpt_widgets.core import strides
-from ckpt_widgets.core.computed.blocks import Block, block_record
-from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY, is_floating
+from ckpt_widgets.core import kernels
+from ckpt_widgets.core.computed.casts import mapped
+from ckpt_widgets.core.dtypes import ITEMSIZE, NATIVE, NUMPY
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.rules.ops.base import NoInverseError, Op, OpError, Spec, TensorOp, dtype_named
 
@@ -21,22 +21,20 @@ class Elementwise(TensorOp):
     def compute(self, values: np.ndarray) -> np.ndarray:
         """The new values of a flat block."""
 
+    def try_compiled(self, values: np.ndarray, out: np.ndarray) -> bool:
+        """Fill `out` faster than `compute` would, if every result is finite."""
+        return False
+
     def apply(self, record: TensorRecord, key: str = "A tensor") -> TensorRecord:
         """`key` names the tensor if a value does not fit."""
         if not self.changes(Spec.of(record)):
             return record
-        dtype = self.plan(Spec.of(record)).dtype
-        # Work in the order of the storage, and lay the same axes over the result.
-        axes = range(len(record.shape))
-        order = tuple(axes) if record.is_contiguous else strides.storage_order(record.strides)
-        stored = record.permute(order)
-        result = block_record(partial(self._fill, key), dtype, stored.shape, [stored], whole_axes=0)
-        return result if record.is_contiguous else result.permute([order.index(axis) for axis in axes])
+        return mapped(record, partial(self._fill, key), self.plan(Spec.of(record)).dtype)
 
-    def _fill(self, key: str, block: Block, source: TensorRecord) -> np.ndarray:
-        values = block.read(source, block.index).reshape(-1)
+    def _fill(self, key: str, values: np.ndarray, out: np.ndarray) -> None:
         try:
-            return self.compute(values)
+            if not self.try_compiled(values, out):
+                out[...] = self.compute(values)
         except OpError as error:
             raise OpError(f"{key}: {error}") from None
 
@@ -84,6 +82,9 @@ class Cast(Elementwise):
             raise OpError(f"{self} would lose the imaginary part of a {source.dtype} tensor.")
         return Spec(source.shape, self.dtype)
 
+    def try_compiled(self, values: np.ndarray, out: np.ndarray) -> bool:
+        return kernels.try_map("copy", values, out)
+
     def compute(self, values: np.ndarray) -> np.ndarray:
         # ml_dtypes has no casts between its own types, and float32 holds every value of each.
         exact = values.astype(np.float32) if values.dtype.name.startswith(("bfloat", "float8")) else values
@@ -95,18 +96,22 @@ class Cast(Elementwise):
         return Cast(source.dtype)
 
 
+@cache
 def holds_every_value(wide: str, narrow: str) -> bool:
-    if wide == narrow or narrow == "bool":
+    """Whether a cast to `wide` and back changes no value."""
+    if wide == narrow:
         return True
-    if not is_floating(narrow):
-        is_inexact = wide == "float64" and ITEMSIZE[narrow] == 8
-        return bool(np.can_cast(NUMPY[narrow], NUMPY[wide])) and not is_inexact and NUMPY[wide].kind in "iufc"
-    if not is_floating(wide):
+    if wide in _BITS_ONLY or narrow in _BITS_ONLY:
         return False
-    import ml_dtypes
-
-    big, small = ml_dtypes.finfo(NUMPY[wide]), ml_dtypes.finfo(NUMPY[narrow])
-    return bool(big.nmant >= small.nmant and big.maxexp >= small.maxexp and ITEMSIZE[wide] > ITEMSIZE[narrow])
+    if ITEMSIZE[narrow] > 2:
+        is_inexact = "int" in narrow and "int" not in wide and ITEMSIZE[narrow] == 8
+        return wide in NATIVE and bool(np.can_cast(NUMPY[narrow], NUMPY[wide])) and not is_inexact
+    patterns = np.arange(2 if narrow == "bool" else 256 ** ITEMSIZE[narrow], dtype=f"u{ITEMSIZE[narrow]}")
+    with np.errstate(all="ignore"):
+        values = patterns.view(NUMPY[narrow]).astype(np.float32)
+        back = values.astype(NUMPY[wide]).real.astype(np.float64)
+    keeps_signs = np.signbit(back[values == 0]) == np.signbit(values[values == 0])
+    return np.array_equal(back, values, equal_nan=True) and bool(keeps_signs.all())
 
 
 @dataclass(frozen=True)
@@ -131,6 +136,9 @@ class Arithmetic(Elementwise):
         if source.dtype in ("bool", *_BITS_ONLY) or (is_whole and not self.number.is_integer()):
             raise OpError(f"{self} does not fit a tensor of {source.dtype}. Cast it first, or exclude it with where.")
         return source
+
+    def try_compiled(self, values: np.ndarray, out: np.ndarray) -> bool:
+        return kernels.try_map(self.word, values, out, self.number)
 
     def compute(self, values: np.ndarray) -> np.ndarray:
         if values.dtype.kind in "iu":

@@ -1,0 +1,126 @@
+"""The bytes of many tensors in order, with later blocks computed on every core while earlier ones are written."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from ckpt_widgets.core.computed.blocks import BLOCK_ELEMENTS, BlockBlob, Readers
+from ckpt_widgets.core.dtypes import ITEMSIZE
+from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.tasks import thread_count
+
+MEMORY_BYTES = 196 * 2**20  # for all the chunks that are under way
+_CHUNK_BYTES = 2 * 2**20
+_MOST_QUEUED = 256
+
+
+class Chunk(NamedTuple):
+    """A range of a blob."""
+
+    record: TensorRecord  # of bytes
+    memory: int = 0  # what computing it on another thread holds; 0 to read it on the caller's thread, in its turn
+
+
+def computed_chunks(record: TensorRecord, *, ahead: bool) -> Iterator[Chunk]:
+    """A contiguous view of a computed tensor, cut between its blocks."""
+    blob = record.blob
+    assert isinstance(blob, BlockBlob)
+    itemsize, start, end = ITEMSIZE[blob.dtype], record.position, record.position + record.nbytes
+    least = max(_CHUNK_BYTES * 3 // 4, blob.grain * itemsize)
+    # An input with large blocks holds one of them beside the chunk.
+    held = max(
+        [0, *(each.blob.grain * ITEMSIZE[each.dtype] for each in blob.inputs if isinstance(each.blob, BlockBlob))]
+    )
+    for span in blob.spans(start // itemsize, -(-end // itemsize)):
+        stop = min(span.stop * itemsize, end)
+        if stop - start >= least or stop == end:
+            yield Chunk(TensorRecord("uint8", (stop - start,), blob, start), stop - start + held if ahead else 0)
+            start = stop
+
+
+class _Started(NamedTuple):
+    chunk: Chunk
+    filled: "Future[np.ndarray] | None"
+
+
+class Stream:
+    """For one caller. It keeps its threads, buffers and open files until `close`."""
+
+    def __init__(self) -> None:
+        self._own = Readers()
+        self._idle: list[Readers] = []
+        self._spare: list[np.ndarray] = []
+        self._pool: ThreadPoolExecutor | None = None
+        self._threads = thread_count()
+
+    def read(self, chunks: Iterable[Chunk]) -> Iterator[memoryview]:
+        """Each chunk's bytes, valid until the next is asked for."""
+        queue: deque[_Started] = deque()
+        memory = running = 0
+        for chunk in chunks:
+            while queue and (
+                not running
+                or running > 2 * self._threads
+                or memory + chunk.memory > MEMORY_BYTES
+                or len(queue) >= _MOST_QUEUED
+            ):
+                first = queue.popleft()
+                yield from self._finish(first)
+                memory, running = memory - first.chunk.memory, running - bool(first.filled)
+            queue.append(self._start(chunk, MEMORY_BYTES - memory))
+            memory, running = memory + chunk.memory, running + bool(chunk.memory)
+        while queue:
+            yield from self._finish(queue.popleft())
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+        for readers in (self._own, *self._idle):
+            readers.close()
+        self._pool, self._idle, self._spare = None, [], []
+
+    def _start(self, chunk: Chunk, room: int) -> _Started:
+        if not chunk.memory:
+            return _Started(chunk, None)
+        self._pool = self._pool or ThreadPoolExecutor(self._threads, "ckpt-widgets-blocks")
+        buffer = self._buffer(chunk.record.nbytes, room - chunk.memory)
+        return _Started(chunk, self._pool.submit(self._fill_on_a_thread, chunk, buffer))
+
+    def _finish(self, started: _Started) -> Iterator[memoryview]:
+        record = started.chunk.record
+        if started.filled:
+            buffer = started.filled.result()
+        else:
+            buffer = _fill(self._own, record, self._buffer(record.nbytes, MEMORY_BYTES))
+        yield buffer[: record.nbytes].data
+        self._spare.append(buffer)
+
+    def _fill_on_a_thread(self, chunk: Chunk, buffer: np.ndarray) -> np.ndarray:
+        try:
+            readers = self._idle.pop()
+        except IndexError:
+            readers = Readers()
+        try:
+            return _fill(readers, chunk.record, buffer)
+        finally:
+            if chunk.memory > 32 * BLOCK_ELEMENTS:
+                readers.close()  # or each idle thread would hold a large block
+            self._idle.append(readers)
+
+    def _buffer(self, nbytes: int, room: int) -> np.ndarray:
+        """A spare buffer of about that size, since new memory is slow. Other spares go if they outgrow `room`."""
+        size = max(nbytes, _CHUNK_BYTES)
+        for number in reversed(range(len(self._spare))):
+            if size <= self._spare[number].size <= size * 5 // 4:
+                return self._spare.pop(number)
+        while self._spare and sum(each.size for each in self._spare) > room:
+            del self._spare[0]
+        return np.empty(size, np.uint8)
+
+
+def _fill(readers: Readers, record: TensorRecord, buffer: np.ndarray) -> np.ndarray:
+    readers.turn_to(record).read_into(record.position, buffer[: record.nbytes].data)
+    return buffer
