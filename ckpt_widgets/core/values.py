@@ -69,7 +69,7 @@ def iter_blocks(record: TensorRecord, block_bytes: int = BLOCK_BYTES) -> Iterato
 
 
 def iter_in_step(records: Sequence[TensorRecord], count: int) -> Iterator[list[np.ndarray]]:
-    """The same `count` or fewer elements of each of several tensors of one shape, valid until the next are asked for."""
+    """The same `count` or fewer elements of several tensors of one shape, valid until the next are asked for."""
     if not records[0].numel:
         return
     buffers = [np.empty(min(count, record.numel), NUMPY[record.dtype]) for record in records]

@@ -55,7 +55,7 @@ def converted(values: np.ndarray, dtype: str = "float32") -> np.ndarray:
 
 
 def try_map(operation: str, values: np.ndarray, out: np.ndarray, number: float = 0) -> bool:
-    """The operation "copy", "scale" or "add" in float32, rounded into `out`. False if the block is left to the caller."""
+    """The operation "copy", "scale" or "add" in float32, rounded into `out`. False if it is left to the caller."""
     return _can_map(values, out) and _map(operation, values, out, np.array([number], np.float32))
 
 

@@ -3,8 +3,8 @@
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
 import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ _WORTH_A_THREAD = 2**17  # bytes
 class Sink:
     """A new, seekable file. `advance` hears of each run of tensor bytes, and stops the work by raising."""
 
-    def __init__(self, file: Binaryadvance: Callable[[int], None]) -> None:
+    def __init__(self, file: BinaryIO, advance: Callable[[int], None]) -> None:
         self.write, self.tell, self.seek, self.flush = file.write, file.tell, file.seek, file.flush
         self._advance, self._stream = advance, Stream()
         name = getattr(file, "name", None)
