@@ -3,7 +3,7 @@
 from difflib import get_close_matches
 
 from ckpt_widgets.rules.fields import Field
-from ckpt_widgets.rules.ops import base, layout, numeric, parts
+from ckpt_widgets.rules.ops import base, folding, layout, numeric, ordering, parts
 from ckpt_widgets.rules.ops.base import Op, OpError
 
 OPS: dict[str, type[Op]] = {
@@ -12,6 +12,8 @@ OPS: dict[str, type[Op]] = {
         *(layout.Transpose, layout.Permute, layout.Reshape, layout.Squeeze, layout.Unsqueeze, layout.Slice, layout.Pad),
         *(parts.Split, parts.Concat, parts.Interleave, parts.Deinterleave, parts.Stack, parts.Unstack),
         *(layout.RopeToHalves, layout.RopeToPairs, numeric.Cast, numeric.Scale, numeric.Add),
+        *(ordering.Flip, ordering.Reorder, ordering.Prepend, ordering.Zeros),
+        *(folding.Sum, folding.Multiply, folding.FoldNorm, folding.FoldNormBias, folding.WeightNorm, folding.Lengths),
         *(base.Dequantize, base.Copy, base.Drop, base.Call),
     )
 }
