@@ -20,6 +20,7 @@ BUFFER = "buffer"  # not learnt: running statistics, optimizer state, tables, co
 SENTINEL = "sentinel"  # a mask or an observer, where infinity and huge values mean "none"
 
 _MASK = re.compile(r"(.*[._/])?(masks?|masked_bias|causal_bias)")
+_RECOMPUTED = ("num_batches_tracked", "inv_freq", "position_ids", "token_type_ids", "relative_position_index")
 _OBSERVER = re.compile(r"(.*[._/])?(min|max)_vals?")
 _GAIN = re.compile(r"(?i)(?:norm[^.]*|(?:^|[._])ln(?:_?[0-9f]+|_[a-z]+)?)(?:\.[0-9]+)?\.(?:weight|scale|gamma|g|w)$")
 _BUFFER = re.compile(
@@ -51,6 +52,11 @@ def is_attention_mask(key: str, shape: tuple[int, ...]) -> bool:
     if name.endswith(("masked_bias", "causal_bias", "causal_mask", "attn_mask", "attention_mask")):
         return True
     return split_leaf(name)[1] in ("mask", "bias") and "attention" in ideas_of(name) and _is_one_square(shape)
+
+
+def is_recomputed(key: str, shape: tuple[int, ...]) -> bool:
+    """Whether it is a buffer that a model computes for itself, and that only some versions of it save."""
+    return split_leaf(key)[1] in _RECOMPUTED or is_attention_mask(key, shape)
 
 
 def is_norm_gain(key: str) -> bool:
