@@ -53,21 +53,24 @@ def _compare_batch(batch: Batch) -> np.ndarray:
     rows = np.empty((len(batch.pieces), len(_NOTHING)))
     groups, large = group_small(batch.pieces)
     for positions, (left, right) in groups:
-        rows[positions] = _compare_rows(left, right)
+        rows[positions] = compare_rows(left, right)
     for position in large:
         a, b = batch.pieces[position]
         block_bytes = _BLOCK_BYTES if a.is_contiguous and b.is_contiguous else _STRIDED_BLOCK_BYTES
         count = block_bytes // max(ITEMSIZE[a.dtype], ITEMSIZE[b.dtype])
         parts: list[np.ndarray] = []
         for left, right in iter_in_step((a, b), count):
-            parts.append(_compare_rows(left[np.newaxis], right[np.newaxis], parts[-1][0] if parts else _NOTHING))
+            parts.append(compare_rows(left[np.newaxis], right[np.newaxis], parts[-1][0] if parts else _NOTHING))
         rows[position] = _merge(np.concatenate(parts), np.zeros(1, int))
     return rows
 
 
 @np.errstate(all="ignore")
-def _compare_rows(a: np.ndarray, b: np.ndarray, before: np.ndarray = _NOTHING) -> np.ndarray:
-    """`before` has the figures of an earlier block of the same pair: what that ruled out is not looked for again."""
+def compare_rows(a: np.ndarray, b: np.ndarray, before: np.ndarray = _NOTHING) -> np.ndarray:
+    """The figures of each row of two matrices.
+
+    `before` has those of an earlier block of the same pair: what that ruled out is not looked for again.
+    """
     height, width = a.shape
     if a.dtype == b.dtype and _same_bits(a, b):
         out = np.tile(_NOTHING, (height, 1))

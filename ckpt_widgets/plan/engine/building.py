@@ -12,6 +12,7 @@ from ckpt_widgets.plan.engine.sides import Side
 from ckpt_widgets.plan.hooks import Hooked
 from ckpt_widgets.rules.ops.base import Cut, Dequantize, Join, Op, TensorOp
 from ckpt_widgets.rules.ops.numeric import Elementwise
+from ckpt_widgets.rules.ops.quantize import Quantize
 
 
 class Builder:
@@ -32,7 +33,7 @@ class Builder:
             return [dequantized(key, source.tensors, source.checkpoint.quantized[key]) for key in keys]
         inputs = [self.records(member, origin.rows_of(n, rows)) for n, member in enumerate(origin.inputs)]
         parts = np.broadcast_to(origin.part, group.count)[rows].tolist()
-        needs_key = isinstance(op, Hooked | Elementwise)
+        needs_key = isinstance(op, Hooked | Elementwise | Quantize)
         return [
             self._apply(op, origin, group, members, part, group.key(source.codes, row) if needs_key else "")
             for members, part, row in zip(zip(*inputs, strict=True), parts, rows.tolist(), strict=True)
@@ -46,8 +47,8 @@ class Builder:
     ) -> TensorRecord:
         if isinstance(op, Hooked):
             return self._once((op, op.takes_key and key), members, op.apply(members[0], key, group.spec))
-        if isinstance(op, Elementwise):
-            return self.cast(op, members[0], key)
+        if isinstance(op, Elementwise | Quantize):
+            return self._once(op, members, op.apply(members[0], key))
         if isinstance(op, Join):
             return self._once(op, members, op.apply(members))
         if isinstance(op, Cut):

@@ -1,0 +1,40 @@
+"""A weighted sum of tensors."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from ckpt_widgets.core import kernels
+from ckpt_widgets.core.computed.blocks import Block, block_record
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.record import TensorRecord
+
+
+def weighted_sum(key: str, terms: Sequence[TensorRecord], weights: Sequence[float]) -> TensorRecord:
+    """In the first term's dtype. The terms are added in order, in float32 or wider, and rounded once."""
+    first = terms[0]
+    if first.dtype.startswith("complex"):
+        wide = "complex128" if first.dtype == "complex128" else "complex64"
+    else:
+        wide = "float64" if first.dtype == "float64" else "float32"
+    return block_record(partial(_add, key, tuple(weights), wide), first.dtype, first.shape, terms, whole_axes=0)
+
+
+def _add(key: str, weights: Sequence[float], wide: str, block: Block, *terms: TensorRecord) -> None:
+    total = block.scratch(block.out.shape, wide)
+    total[...] = -0.0  # adding to it changes nothing, not even the sign of a zero
+    buffers = {dtype: block.scratch(total.shape, dtype) for dtype in dict.fromkeys(term.dtype for term in terms)}
+    counted = [(term, weight) for term, weight in zip(terms, weights, strict=True) if weight]
+    for term, weight in counted:
+        kernels.accumulate(block.read(term, block.index, buffers[term.dtype]), weight, total)
+    if kernels.convert(total, block.out):
+        return
+    is_new = ~np.isfinite(block.out)
+    for term, _ in counted:
+        is_new &= np.isfinite(block.read(term, block.index, buffers[term.dtype]))
+    if is_new.any():
+        raise CheckpointError(
+            f"The weighted sum of {key} overflows {terms[0].dtype}. Check the weights, or give a first source of a "
+            "wider dtype."
+        )

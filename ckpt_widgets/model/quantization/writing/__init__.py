@@ -1,0 +1,1 @@
+"""Quantizing weights, in the layout of compressed-tensors."""

@@ -1,0 +1,72 @@
+"""The `quantization_config` that tells a loader how `quantize` stored each layer."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.model.quantization.writing.encoding import CODES, Layout, encoder_of
+from ckpt_widgets.model.templates import fold
+from ckpt_widgets.model.words import split_leaf
+
+_FORMATS = {"int8": "int-quantized", "float8": "float-quantized", "int4": "pack-quantized"}
+
+
+class _Group(NamedTuple):
+    scheme: str
+    group_size: int | None  # None for a scale by row or by block
+
+    @classmethod
+    def of(cls, layout: Layout) -> "_Group":
+        has_groups = layout.scheme == "int4" and (layout.columns < layout.shape[1] or layout.columns == 128)
+        return cls(layout.scheme, layout.columns if has_groups else None)
+
+
+def quantization_config(tensors: Mapping[str, TensorRecord]) -> dict[str, Any] | None:
+    """None if `quantize` made none of the tensors."""
+    groups: defaultdict[_Group, list[str]] = defaultdict(list)
+    for key, record in tensors.items():
+        if (encoder := encoder_of(record)) and encoder.part == CODES:
+            groups[_Group.of(encoder.layout)].append(split_leaf(key)[0])
+    if not groups:
+        return None
+    siblings = Counter(map(fold, {split_leaf(key)[0] for key in tensors}))
+    formats = {_FORMATS[group.scheme] for group in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {
+            f"group_{number}": {
+                "targets": _targets(modules, siblings),
+                "format": _FORMATS[group.scheme],
+                "weights": _weights(group),
+                "input_activations": None,
+                "output_activations": None,
+            }
+            for number, (group, modules) in enumerate(groups.items())
+        },
+        "ignore": [],
+    }
+
+
+def _targets(modules: list[str], siblings: Counter[str]) -> list[str]:
+    """By name, not as "Linear": the model may have linear layers that the file lacks, such as a tied head."""
+    counts, targets = Counter(map(fold, modules)), []
+    for module in modules:
+        template = fold(module)
+        if 1 < counts[template] == siblings[template]:
+            targets.append("re:" + r"\d+".join(map(re.escape, template.split("#"))) + "$")
+        else:
+            targets.append(module)
+    return list(dict.fromkeys(targets))
+
+
+def _weights(group: _Group) -> dict[str, Any]:
+    shared = {"num_bits": 4 if group.scheme == "int4" else 8, "symmetric": True, "dynamic": False}
+    if group.scheme == "float8":
+        return shared | {"type": "float", "strategy": "block", "block_structure": [128, 128]}
+    if group.group_size:
+        return shared | {"type": "int", "strategy": "group", "group_size": group.group_size}
+    return shared | {"type": "int", "strategy": "channel"}
