@@ -28,8 +28,10 @@ _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 
 def open_source(source: Any, join: Join | None = None, *, keep_ema: bool = False) -> Contents:
     """`keep_ema` leaves averaged copies among the weights, under the keys that they were stored with."""
-    is_path = isinstance(source, str | bytes | os.PathLike)
-    location = locate(source) if is_path else None
+    if isinstance(source, str | bytes | os.PathLike):
+        location: Location | None = locate(source)
+    else:
+        location = source if isinstance(source, Location) else None
     if location is not None and location.is_folder():
         contents = open_folder(location, join)
     elif join is not None:

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -99,3 +100,85 @@ def test_a_plain_scale_is_no_helper():
 def test_a_packing_known_only_by_name_is_counted_as_stored_elements():
     checkpoint = cw.Checkpoint({"fc.W_q": torch.ones(4, 8, dtype=torch.uint8), "fc.scale": torch.ones(8)})
     assert checkpoint.frame["params"].tolist() == [32, 0] and "stored elements" in checkpoint.problems[0]
+
+
+def folder_of(path, tensors, **settings):
+    save_file({key: each.contiguous() for key, each in tensors.items()}, path / "model.safetensors")
+    (path / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    return cw.Checkpoint(path)
+
+
+def gptq_layer(zeros):
+    codes = pack_columns(torch.full((32, 64), 9), 4).T
+    return {"fc.qweight": codes, "fc.qzeros": zeros, "fc.scales": torch.ones(2, 32)}
+
+
+def test_gptqmodel_s_first_format_borrows_across_a_word(tmp_path):
+    zeros = torch.randint(3, (2, 32))
+    stored = pack_columns(zeros, 4) - 0x11111111
+    checkpoint = folder_of(tmp_path, gptq_layer(stored), quant_method="gptq", meta={"quantizer": ["gptqmodel:5"]})
+    assert torch.equal(values_of(checkpoint, "fc.qweight"), 9.0 - zeros.T.repeat_interleave(32, 1))
+
+
+def test_zero_points_that_contradict_a_symmetric_config_are_refused(tmp_path):
+    checkpoint = folder_of(tmp_path, gptq_layer(pack_columns(torch.full((2, 32), 8), 4)), quant_method="gptq", sym=True)
+    with pytest.raises(cw.CheckpointError, match="one step off"):
+        values_of(checkpoint, "fc.qweight")
+
+
+def test_int8_in_a_float8_model_is_pairs_of_float4(tmp_path):
+    tensors = {"fc.weight": torch.full((2, 32), 0x72, dtype=torch.int8), "fc.scale": torch.full((2, 2), 2.0)}
+    checkpoint = folder_of(tmp_path, tensors, quant_method="fp8", weight_block_size=[128, 128])
+    assert torch.equal(values_of(checkpoint, "fc.weight"), torch.tensor([2.0, 12.0]).repeat(2, 32))
+
+
+FLOAT8, ONE = torch.ones(48, 64).to(torch.float8_e4m3fn), torch.ones(1)
+SCALED = {"fc.weight": FLOAT8, "fc.weight_scale": ONE}
+GPTQ = gptq_layer(torch.zeros(2, 4, dtype=torch.int32))
+ROTATION = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "settings", "cause"),
+    [
+        ({"fc.weight": FLOAT8, "fc.dequant_factor": ONE}, {}, "with dequant_factor"),
+        ({"fc.kernel": FLOAT8.view(torch.int8), "fc.kernel_scales": ONE}, {}, "int8 values with scales"),
+        ({"fc.weight": FLOAT8}, {"quant_method": "fp8"}, "no scales"),
+        (SCALED | {"fc.pre_quant_scale": torch.ones(64)}, {}, "fc.pre_quant_scale does to it"),
+        (SCALED | {"fc.weight_perm": torch.arange(64)}, {}, "fc.weight_perm does to it"),
+        (SCALED | {"fc.weight_scale": torch.ones(3)}, {}, r"scales of shape \[3\]"),
+        (SCALED | {"fc.weight_scale": torch.ones(3, 1)}, {}, r"scales of shape \[3, 1\]"),
+        (SCALED | {"fc.weight_scale": torch.ones(3, 4)}, {"weight_block_size": [32, 32]}, "the config states"),
+        (
+            SCALED | {"fc.comfy_quant": torch.tensor(list(b'{"format":"new"}'), dtype=torch.uint8)},
+            {},
+            "no known format",
+        ),
+        (SCALED, {"quant_method": "novel"}, "novel"),
+        (SCALED, {"quant_method": "compressed-tensors", "transform_config": ROTATION}, "transform"),
+        (GPTQ, {"quant_method": "gptq", "checkpoint_format": "bitblas"}, "bitblas"),
+        (GPTQ, {"quant_method": "gptq", "bits": 8}, "config says 8"),
+        (GPTQ, {"quant_method": "gptq", "group_size": 128}, "stated size"),
+        (GPTQ, {"quant_method": "gptq", "desc_act": True}, "g_idx is absent"),
+    ],
+)
+def test_what_is_not_understood_is_a_problem_and_is_refused(tmp_path, tensors, settings, cause):
+    checkpoint = folder_of(tmp_path, tensors, **settings)
+    assert re.search(cause, " ".join(checkpoint.problems))
+    for rule in ("^ | dequantize", "^ | cast bfloat16"):
+        with pytest.raises(cw.CheckpointError, match="quantized"):
+            cw.Converter(checkpoint, rules=rule).state_dict()
+
+
+def test_narrow_tensors_that_are_no_packed_weights_stay_plain():
+    buffers = {"attn.relative_position_index": torch.ones(4, 4).int(), "attn.bias": torch.ones(1, 1, 4, 4).byte()}
+    assert not cw.Checkpoint(buffers | {"attn.logit_scale": ONE, "fc.weight": FLOAT8, "fc.bias": ONE}).quantized
+
+
+def test_any_part_of_a_stack_decodes_as_it_does_in_the_whole():
+    stack, scales = torch.randn(3, 300, 2000).to(torch.float8_e4m3fn), torch.rand(3, 3, 16)
+    checkpoint = cw.Checkpoint({"w": stack, "w_scale_inv": scales})
+    expected = stack.float() * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :300, :2000]
+    record = dequantized("w", checkpoint.records, checkpoint.quantized["w"])
+    assert np.array_equal(read_array(record), expected)
+    assert np.array_equal(read_array(record.select(0, 1).narrow(0, 120, 260)), expected[1, 120:260])

@@ -50,3 +50,28 @@ def test_a_weight_and_scales_from_different_sides_warn(key, missing):
     target = quantized(4, 4)
     with pytest.warns(UserWarning, match="will not belong together"):
         cw.Converter({key: target[key]}, target).state_dict(missing=missing)
+
+
+def parts(*shapes_and_scales):
+    source = {}
+    for name, (shape, scales) in zip("qk", shapes_and_scales, strict=True):
+        source |= {
+            f"{name}.weight": torch.randn(shape).to(torch.float8_e4m3fn),
+            f"{name}.weight_scale": torch.rand(scales),
+        }
+    return source
+
+
+@pytest.mark.parametrize("scales", [(1,), (1, 1)])
+@pytest.mark.parametrize("rows", [8, 32])
+def test_parts_with_one_scale_each_are_not_joined(scales, rows):
+    with pytest.raises(cw.CheckpointError, match="scales of another meaning"):
+        cw.Converter(parts(((rows, 8), scales), ((8, 8), scales)), rules="{q,k} -> qk | concat 0").state_dict()
+
+
+@pytest.mark.parametrize(("width", "stays_right"), [(8, True), (24, False)])
+def test_parts_whose_scales_cover_unequal_shares_warn(width, stays_right):
+    source, rule = parts(((4, width), (4, 1)), ((4, 8), (4, 1))), "{q,k} -> qk | concat 1"
+    converter = cw.Converter(source, rules=rule)
+    assert any("quantized" in message for message in converter.warnings) is not stays_right
+    assert torch.equal(dense(converter.state_dict())["qk.weight"], dense(source, rule)["qk.weight"]) is stays_right

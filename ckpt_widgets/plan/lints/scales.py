@@ -1,6 +1,7 @@
 """Quantized weights that the rules put out of step with their scales."""
 
 from collections.abc import Iterator
+from fractions import Fraction
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ckpt_widgets.plan.plan import Plan
 
 _Landing = tuple[list[Group], np.ndarray, np.ndarray]  # groups, and for each source key the group and row that keep it
+_TILED_OR_ROTATED = ("mxfp8", "int8-convrot")
 
 
 def parted_scales(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
@@ -32,6 +34,11 @@ def parted_scales(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
     landings = list(_landings(verdict.groups, source))
     found: dict[str, list[Group]] = {}
     for weight in weights:
+        if _outgrows_description(weight.group, source):
+            found.setdefault("has its shape changed, which the tensor that describes it does not follow", []).append(
+                weight.group
+            )
+            continue
         for helpers in essential_helpers(weight.group, source)[:, 0].T:
             if cause := _unmatched(source, weight, helpers, landings):
                 found.setdefault(cause, []).append(weight.group)
@@ -39,6 +46,13 @@ def parted_scales(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
         names = listed(dict.fromkeys(group.label(plan.planner.codes) for group in groups))
         message = f"{names}: this quantized weight {cause}. Dequantize it first, or keep the two in step."
         yield Notice("quantized", message, groups=tuple(dict.fromkeys(groups)))
+
+
+def _outgrows_description(weight: Group, source: Side) -> bool:
+    """Whether a helper states the weight's shape or format as text or numbers, which an op can only spoil."""
+    if not any(role.startswith(("shape", "descriptor", "quant_state")) for role in weight.role.helper_roles):
+        return False
+    return weight.spec.shape != source.records[weight.order[0]].shape
 
 
 def _landings(groups: list[Group], source: Side) -> Iterator[_Landing]:
@@ -101,7 +115,7 @@ def _misaligning(weight: Group, helper: Group, old_weight: TensorRecord, old_hel
         if isinstance(op, Transpose | Permute):
             is_safe = weight.role.scheme in ("float8", "int8") and op in helper_ops
         elif isinstance(op, Split | Concat) and (op.groups or 1) == 1:
-            is_safe = keeps_ratio
+            is_safe = keeps_ratio and _joins_evenly(weight, helper) and weight.role.scheme not in _TILED_OR_ROTATED
         else:  # it moves single rows, so each needs a scale of its own
             axis = getattr(op, "axis", 0)
             has_own = old_weight.shape[axis:][:1] == old_helper.shape[axis:][:1]
@@ -109,3 +123,15 @@ def _misaligning(weight: Group, helper: Group, old_weight: TensorRecord, old_hel
         if not is_safe:
             return op
     return None
+
+
+def _joins_evenly(weight: Group, helper: Group) -> bool:
+    """Whether a scale covers as many elements in each part of a concat as in the others."""
+    sizes = zip(_joined_sizes(weight), _joined_sizes(helper), strict=False)
+    return len({Fraction(values, scales) for values, scales in sizes if scales}) <= 1
+
+
+def _joined_sizes(group: Group) -> list[int]:
+    while group.origin is not None and not isinstance(group.origin.op, Concat):
+        group = group.origin.inputs[0]
+    return [prod(part.spec.shape) for part in group.origin.inputs] if group.origin else []
