@@ -14,6 +14,8 @@ MAX_REPEATED_ENTRIES = 500_000  # those listed again because the file refers twi
 MAX_TEXT = 400_000_000  # the characters of all keys and texts, repeats included
 MAX_PICKLE_STEPS = 20_000_000  # a torch tensor takes about 40
 MAX_HDF5_LINKS = 200_000
+MAX_TAR_MEMBERS = 5_000
+MAX_RETRY_AFTER_SECONDS = 600
 
 # A compressed member, a broadcast or a sparse tensor may always expand this far, and beyond it only by the ratio.
 FREE_EXPANSION_BYTES = 2**30

@@ -54,7 +54,9 @@ def _sort_entries(top: Mapping[Any, Any], walker: TreeWalker, depth: int) -> tup
         if (record := walker.record(node)) is not None:
             loose[name] = record
             continue
+        walker.entry = name
         tensors, rest = walker.flatten(node)
+        walker.entry = ""
         if tensors:
             nested[name] = tensors
         if rest is not NOTHING and not is_module(node):

@@ -11,16 +11,17 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.formats.contents import Contents
 from ckpt_widgets.formats.files.location import LocalPath, Location
 from ckpt_widgets.formats.files.probe import Probe
+from ckpt_widgets.formats.files.tar_folder import is_tar
 from ckpt_widgets.formats.folders import file_names
-from ckpt_widgets.formats.folders.folder import open_folder
+from ckpt_widgets.formats.folders.folder import open_folder, open_tar
 from ckpt_widgets.formats.folders.ranks import Join
 from ckpt_widgets.formats.folders.shards import ShardIndex
 from ckpt_widgets.formats.folders.sidecars import attach_model_config, attach_sidecars, looks_like_json
 from ckpt_widgets.formats.folders.unfinished import unfinished_commit
 from ckpt_widgets.formats.grouping import contents_of, part_ema
 from ckpt_widgets.formats.in_memory import LiveTensors
-from ckpt_widgets.formats.single_file import NotACheckpointError, index_file
-from ckpt_widgets.formats.tree import is_module
+from ckpt_widgets.formats.single_file import NotACheckpointError, TarArchiveError, index_file
+from ckpt_widgets.formats.tree import is_module, is_record_like
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
@@ -34,12 +35,12 @@ def open_source(source: Any, join: Join | None = None, *, keep_ema: bool = False
         location = source if isinstance(source, Location) else None
     if location is not None and location.is_folder():
         contents = open_folder(location, join)
-    elif join is not None:
+    elif join is not None and not (location and location.is_file() and is_tar(location.blob())):
         raise CheckpointError("join= is for a folder of rank files. Pass that folder, or leave join out.")
     elif location is None:
         contents = _open_live(source)
     else:
-        contents = _open_file(location, source)
+        contents = _open_file(location, source, join)
     if not keep_ema and not is_module(source):  # a module's keys are all needed to load it
         part_ema(contents)
     return contents
@@ -59,12 +60,12 @@ def locate(source: str | bytes | os.PathLike[str]) -> Location:
     return LocalPath(text)
 
 
-def _open_file(location: Location, typed: Any) -> Contents:
+def _open_file(location: Location, typed: Any, join: Join | None) -> Contents:
     notice = "" if location.is_remote else unfinished_commit(Path(str(location.parent)))
     try:
         if not location.is_file():
             raise _absent(location, typed)
-        contents = _read_index(location)
+        contents = _read_index(location, join)
     except CheckpointError as error:
         if notice:
             raise CheckpointError(f"{error} {notice}") from error
@@ -74,10 +75,12 @@ def _open_file(location: Location, typed: Any) -> Contents:
     return contents
 
 
-def _read_index(location: Location) -> Contents:
+def _read_index(location: Location, join: Join | None) -> Contents:
     file = Probe(location)
     try:
         contents = index_file(file)
+    except TarArchiveError:
+        return open_tar(location, join)
     except NotACheckpointError:
         if not looks_like_json(file.head):
             raise
@@ -95,12 +98,18 @@ def _read_index(location: Location) -> Contents:
 
 def _open_live(source: Any) -> Contents:
     live = LiveTensors()
-    if not (isinstance(source, Mapping | list | tuple) or is_module(source) or live.record(source)):
+    if not (
+        isinstance(source, Mapping | list | tuple) or is_module(source) or is_record_like(source) or live.record(source)
+    ):
         raise CheckpointError(
             f"A {type(source).__name__} cannot be opened as a checkpoint. "
             "Pass a path, a folder, a URL, a state_dict or a model."
         )
     contents = contents_of(source, type(source).__name__ if is_module(source) else "state_dict", live.record)
+    has_nothing = not any(contents.groups.values()) and not live.has_hidden_weights
+    if has_nothing and not is_module(source) and source:
+        advice = "Pass a state_dict or a model. For several files, pass their folder or open each."
+        raise CheckpointError(" ".join([f"This {type(source).__name__} holds no tensors.", *contents.problems, advice]))
     if live.has_hidden_weights:
         contents.problems.append(
             "Weights that torch has packed into opaque objects, as in a quantized LSTM, are not listed. "

@@ -6,6 +6,7 @@ from ckpt_widgets.core import limits
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.formats.contents import Contents, FileEntry
 from ckpt_widgets.formats.files.probe import Probe
+from ckpt_widgets.formats.files.tar_folder import is_tar
 from ckpt_widgets.formats.table import FILE_FORMATS
 
 _PACKED = {
@@ -32,8 +33,14 @@ class NotACheckpointError(CheckpointError):
     """No format knows the file. In a folder, that is a fault only where the name promises weights."""
 
 
+class TarArchiveError(NotACheckpointError):
+    """The file is a plain tar, which opens as a folder does."""
+
+
 def index_file(file: Probe) -> Contents:
     known = next((candidate for candidate in FILE_FORMATS if file.head and candidate.sniff(file)), None)
+    if known is None and is_tar(file.blob):
+        raise TarArchiveError(f"{file.name} is a tar archive. Open it by itself, or unpack it.")
     if known is None:
         raise NotACheckpointError(f"{file.name} {_diagnose(file.head, file.location.name.lower())}")
     contents = known.index(file)

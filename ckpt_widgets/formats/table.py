@@ -14,11 +14,11 @@ from ckpt_widgets.formats.readers import (
     keras_shards,
     mixed,
     npy,
-    onnx,
     paddle,
     plain_pickle,
     safetensors,
 )
+from ckpt_widgets.formats.readers.onnx import model as onnx
 from ckpt_widgets.formats.readers.torch import distributed, legacy, script, tar, zipped
 
 _Source = TypeVar("_Source", Probe, Location)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from ckpt_widgets.core import limits
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.formats.files.windows import Latin1Text, Window
 from ckpt_widgets.formats.inert import Global, Inert
 from ckpt_widgets.formats.live_models import has_variables, variables_of
 from ckpt_widgets.formats.nesting import Recognizer
@@ -16,6 +18,7 @@ from ckpt_widgets.formats.nesting import Recognizer
 NOTHING: Any = object()  # what is left of a node that held only tensors
 _SCALARS = (str, int, float, bool, complex, bytes, type(None))
 _MOST_PROBLEMS = 100
+_ZIP_MAGIC = b"PK\x03\x04"
 _PACKED_ATTRIBUTES = ("_packed_params", "_packed_weight", "param")
 _MOST_ARGUMENTS_SHOWN, _LONGEST_ARGUMENT = 40, 4096
 
@@ -36,6 +39,7 @@ class TreeWalker:
 
     def __init__(self, name: str, recognize: Recognizer | None = None) -> None:
         self.problems: list[str] = []
+        self.entry = ""  # the name of what is being flattened, for messages
         self._name, self._recognize = name, recognize
         self._ancestors: set[int] = set()
         self._walked: dict[int, _Walked] = {}
@@ -116,6 +120,10 @@ class TreeWalker:
 
     def _walk_container(self, node: Any, key: str, tensors: Tensors) -> Any:
         content = unwrap(node)
+        if is_record_like(node) and not is_module(node):
+            count = len(tensors)
+            rest = self._walk(content, key, tensors)
+            return rest if len(tensors) > count else node  # settings stay the object that they were
         if content is not node and not isinstance(content, dict | list):
             return self._walk(content, key, tensors)
         prefix = f"{key}." if key else ""
@@ -129,7 +137,13 @@ class TreeWalker:
             if items and not kept:
                 return NOTHING
             return tuple(kept) if isinstance(content, tuple) else kept
-        return content.item() if isinstance(content, np.generic) else content
+        if isinstance(content, np.generic):
+            return content.item()
+        if len(self.problems) < _MOST_PROBLEMS and (what := _hidden_weights(content)):
+            place = ".".join(filter(None, (self.entry, key))) or "The content"
+            if (problem := f"{place} of {self._name} is {what}, and is not listed.") not in self.problems:
+                self.problems.append(problem)
+        return content
 
     def _plain_name(self, name: Any) -> Any:
         return name if isinstance(name, _SCALARS) else self.label(name)
@@ -142,6 +156,22 @@ class TreeWalker:
             if len(self.problems) < _MOST_PROBLEMS:
                 self.problems.append(f"Two tensors of {self._name} flatten to {first}; the second is listed as {key}.")
         tensors[key] = record
+
+
+def _hidden_weights(node: Any) -> str:
+    """What a leaf is, if it may hold weights that we do not read."""
+    if isinstance(node, Window | Latin1Text):
+        head = Window(node, 0, len(_ZIP_MAGIC)).read()
+        return "a whole archive kept as bytes, perhaps a saved model" if head == _ZIP_MAGIC else ""
+    is_array = not isinstance(node, type) and hasattr(node, "shape") and hasattr(node, "dtype")
+    is_text = isinstance(node, np.ndarray) and node.dtype.kind in "SU"
+    return f"an array that cannot be read ({type(node).__name__}, {node.dtype})" if is_array and not is_text else ""
+
+
+def is_record_like(node: Any) -> bool:
+    """Whether a live object is only a set of named fields, as Flax's `TrainState` is."""
+    is_dataclass = hasattr(type(node), "__dataclass_fields__") and not isinstance(node, Inert | Global | Mapping)
+    return is_dataclass or isinstance(node, SimpleNamespace)
 
 
 def is_module(node: Any) -> bool:
@@ -163,6 +193,8 @@ def unwrap(node: Any) -> Any:
     torch = sys.modules.get("torch")
     if is_module(node) or (torch and isinstance(node, torch.optim.Optimizer)):
         return dict(node.state_dict())
+    if is_record_like(node):
+        return node.unbox() if hasattr(node, "unbox") else dict(getattr(node, "__dict__", {}))  # Flax boxes an array
     return node
 
 

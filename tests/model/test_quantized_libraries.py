@@ -1,4 +1,4 @@
-"""Files that the quantizing libraries write, against what those libraries decode. Each is skipped where it is absent."""
+"""Files that the quantizing libraries write, against what they decode. Each is skipped where it is absent."""
 
 import json
 

@@ -10,7 +10,7 @@ from ckpt_widgets.core.blobs import Blob, Reader
 from ckpt_widgets.core.errors import CheckpointError
 
 # File times tick coarsely, so a write in the same tick as the last would leave the stamp unchanged.
-_CLOCK_TICK_SECONDS = 0.012
+_CLOCK_TICK_SECONDS = 0.02 if os.name == "nt" else 0.012
 
 
 class Location(ABC):
@@ -18,6 +18,7 @@ class Location(ABC):
 
     name: str
     is_remote = False
+    is_archive = False  # whether it lies inside a tar file
 
     @property
     @abstractmethod
@@ -81,10 +82,12 @@ class FileBlob(Blob):
 
     def __init__(self, path: str) -> None:
         try:
-            status = os.stat(path)
+            # Asked of an open file, as each read will: on Windows, `stat` and `fstat` give different times.
+            with io.FileIO(path, opener=_open_without_waiting) as file:
+                status = os.fstat(file.fileno())
         except OSError as error:
             raise _unreadable(path, error) from error
-        if 0 <= (age := time.time() - status.st_ctime) < _CLOCK_TICK_SECONDS:
+        if 0 <= (age := time.time() - max(status.st_ctime, status.st_mtime)) < _CLOCK_TICK_SECONDS:
             time.sleep(_CLOCK_TICK_SECONDS - age)
         self.name, self.size, self.stamp = path, status.st_size, _stamp(status)
         self.modified = status.st_mtime
@@ -169,6 +172,11 @@ def changed(name: str) -> CheckpointError:
 
 def _unreadable(path: str, error: OSError) -> CheckpointError:
     return CheckpointError(f"{path} cannot be read: {error.strerror}. Check that it exists and that you may read it.")
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    """Opening a named pipe would wait for a writer."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ _NEVER_WEIGHTS = re.compile(
     re.IGNORECASE,
 )
 _WEIGHTS_SUFFIX = re.compile(
-    r"\.(safetensors|sft|bin|pt|pth|ckpt|pth\.tar|pdparams|pdopt|gguf|npz|npy|pkl|onnx|msgpack|h5|keras)$",
+    r"\.(safetensors|sft|bin|pt|pth|ckpt|pth\.tar|pdparams|pdopt|gguf|npz|npy|pkl|onnx|msgpack|h5|keras|nemo)$",
     re.IGNORECASE,
 )
 _WHOLE_MODEL = re.compile(

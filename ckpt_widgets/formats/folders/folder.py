@@ -10,12 +10,13 @@ from ckpt_widgets.core.keys import natural_order
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, FileEntry
 from ckpt_widgets.formats.files.location import Location
+from ckpt_widgets.formats.files.tar_folder import tar_folder
 from ckpt_widgets.formats.folders import file_names, ranks
 from ckpt_widgets.formats.folders.choice import Candidate, choose
 from ckpt_widgets.formats.folders.shards import ShardIndex, combine, failed_entry, index_files
 from ckpt_widgets.formats.folders.sidecars import attach_sidecars, read_json
 from ckpt_widgets.formats.folders.unfinished import unfinished_commit
-from ckpt_widgets.formats.single_file import NotACheckpointError
+from ckpt_widgets.formats.single_file import NotACheckpointError, TarArchiveError
 from ckpt_widgets.formats.table import FOLDER_FORMATS
 
 _DEEPEST_SUBFOLDER = 2
@@ -37,6 +38,17 @@ def open_folder(folder: Location, join: ranks.Join | None = None, depth: int = 0
         raise
     if notice:
         contents.note_absent(folder.name, notice)
+    return contents
+
+
+def open_tar(archive: Location, join: ranks.Join | None = None) -> Contents:
+    try:
+        contents = _open_files_of(tar_folder(archive), join, depth=0)
+    except NoWeightsError as error:
+        raise NotACheckpointError(
+            f"{archive} is a tar archive in which no file has tensors that open. Unpack it, and look at what is inside."
+        ) from error
+    contents.name = str(archive)
     return contents
 
 
@@ -121,6 +133,8 @@ class _Survey:
     def _open_files(self, names: list[str]) -> dict[str, Contents]:
         opened = {}
         for name, result in index_files(self._folder, names).items():
+            if isinstance(result, TarArchiveError) and file_names.promises_weights(name):
+                result = self._open_archive(name)
             if isinstance(result, Contents) and any(result.groups.values()):
                 opened[name] = result
             elif isinstance(result, Contents):
@@ -131,6 +145,16 @@ class _Survey:
                 self.errors.append(result)
                 self.other_files.append(failed_entry(self._folder, name, result))
         return opened
+
+    def _open_archive(self, name: str) -> Contents | CheckpointError:
+        if self._folder.is_archive:
+            return CheckpointError(f"{self._folder.child(name)} is an archive inside an archive. Unpack the outer one.")
+        try:
+            contents = open_tar(archive := self._folder.child(name))
+        except CheckpointError as error:
+            return error
+        contents.files = [FileEntry(name, contents.files[0].format or "torch", archive.size(), len(contents.weights))]
+        return contents
 
     def _add_sets(self, opened: dict[str, Contents]) -> None:
         sets: dict[str, list[Contents]] = defaultdict(list)

@@ -1,12 +1,13 @@
 """Several files that together are one checkpoint."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import PureWindowsPath
 from typing import Any
 
 from ckpt_widgets.core import limits
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.keys import natural_order
+from ckpt_widgets.core.threads import Threads
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, FileEntry
 from ckpt_widgets.formats.files.location import Location
@@ -32,7 +33,7 @@ def index_files(folder: Location, names: Sequence[str]) -> dict[str, Contents | 
 
     if not folder.is_remote:
         return {name: attempt(name) for name in names}
-    with ThreadPoolExecutor(_CONCURRENT_REQUESTS) as pool:
+    with Threads(_CONCURRENT_REQUESTS) as pool:
         return dict(zip(names, pool.map(attempt, names), strict=True))
 
 
@@ -89,7 +90,8 @@ class ShardIndex:
         self.shards = sorted(set(self._names.values()), key=natural_order)
 
     def _name_of(self, stated: str) -> str:
-        return str(neighbour(self.location, stated))[len(str(self.folder).rstrip("/")) + 1 :]
+        neighbour(self.location, stated)
+        return PureWindowsPath(stated).as_posix()
 
     def open(self, *, skip_unreadable: bool = False) -> Contents:
         opened = index_files(self.folder, self.shards)

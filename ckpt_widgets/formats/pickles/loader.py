@@ -11,6 +11,7 @@ from ckpt_widgets.formats.grouping import contents_of
 from ckpt_widgets.formats.inert import Global, Inert
 from ckpt_widgets.formats.pickles import arrays, plain, tensors
 from ckpt_widgets.formats.pickles.machine import Builder, PickleMachine
+from ckpt_widgets.formats.pickles.strays import add_strays
 
 # Before torch 0.4, these were pickled as objects around their tensor.
 _OLD_WRAPPERS = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
@@ -28,6 +29,7 @@ class PickleLoader:
             "torch._tensor._rebuild_from_type": self._subclass,
             "torch._utils._rebuild_device_tensor_from_numpy": lambda array, *_: array,
             "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *_: tensor,
+            "torch._utils._rebuild_parameter_with_state": self._parameter,
             **extra,
         }
         self.machine = PickleMachine(blob, self._builders, persistent)
@@ -50,16 +52,20 @@ class PickleLoader:
         self.machine.spend(inner.machine.steps)
         self._inner_globals |= inner.machine.globals
         self._wrappers |= inner._wrappers
+        self.machine.has_objects |= inner.machine.has_objects
 
     def recognize(self, node: Any) -> TensorRecord | None:
         if isinstance(node, Inert) and node.class_name in _OLD_WRAPPERS:
-            parts = node.state or node.args
-            return parts[0] if isinstance(parts, tuple) and parts and isinstance(parts[0], TensorRecord) else None
+            # The tensor comes first in the state, or else in the arguments.
+            firsts = [parts[0] for parts in (node.state, node.args) if isinstance(parts, tuple) and parts]
+            return next((first for first in firsts if isinstance(first, TensorRecord)), None)
         return node.as_record() if isinstance(node, tensors.Storage) else self._arrays.recognize(node)
 
     def contents(self, root: Any, name: str, *, usual: Iterable[str] = ()) -> Contents:
         contents = contents_of(root, name, self.recognize)
         contents.problems += self.problems(name, usual=usual)
+        if self.machine.has_objects or self.machine.attributes:
+            add_strays(contents, [root, *self.machine.attributes], self.recognize)
         # Export keeps metadata in an attribute, where a strict `load_state_dict` does not trip over it.
         owner, attributes = self.machine.last_dict_state
         if owner is root and isinstance(attributes, dict) and isinstance(attributes.get("metadata"), dict):
@@ -82,9 +88,14 @@ class PickleLoader:
             )
         return found
 
+    def _parameter(self, tensor: Any, _requires_grad: Any, _hooks: Any, state: Any) -> Any:
+        self.machine.attributes.append(state)
+        return tensor
+
     def _subclass(self, rebuild: Any, subclass: Any, args: Any, state: Any) -> Any:
         tensor = self.machine.call(rebuild, args)
         if not isinstance(tensor, Inert) or tensor.class_name.startswith("numpy."):
+            self.machine.attributes.append(state)
             return tensor
         wrapper = Inert(subclass, (), state)
         self._wrappers.add(wrapper.class_name)

@@ -48,7 +48,9 @@ class PickleMachine:
         self.globals: dict[str, Global] = {}
         self.builtin_calls: list[Inert] = []
         self.last_dict_state: tuple[Any, Any] = None, None  # an OrderedDict and its attributes; the outermost is last
+        self.attributes: list[Any] = []  # of dicts and tensors, whose stand-ins have no place for them
         self.steps = 0
+        self.has_objects = False  # other than numpy's
         self._builders = builders
         self._known: dict[int, Builder] = {}  # by the id of a Global in `globals`
 
@@ -178,6 +180,8 @@ class PickleMachine:
 
     def _set_attributes(self, mapping: dict[Any, Any], state: Any) -> None:
         self.last_dict_state = mapping, state
+        if not isinstance(state, dict) or state.keys() - {"_metadata"}:
+            self.attributes.append(state)
         if isinstance(mapping, OrderedDict) and isinstance(state, dict) and "_metadata" in state:
             vars(mapping)["_metadata"] = state["_metadata"]  # a state dict's module versions
 
@@ -196,6 +200,8 @@ class PickleMachine:
         named = self.globals.setdefault(str(named), named)
         if builder := self._builders.get(str(named)):
             self._known[id(named)] = builder
+        elif not named.module.startswith(("numpy", "ml_dtypes")) and not named.name.endswith("Storage"):
+            self.has_objects = True
         return named
 
     def _load_persistent(self, identifier: Any) -> Any:

@@ -81,7 +81,6 @@ class TensorBuilders:
             "tensor_v2": self.view,
             "tensor_v3": self._tensor_of_dtype,
             "parameter": lambda tensor, *_: tensor,
-            "parameter_with_state": lambda tensor, *_: tensor,
             "meta_tensor_no_storage": self._meta_tensor,
             "qtensor": self._quantized,
             "sparse_tensor": _sparse,

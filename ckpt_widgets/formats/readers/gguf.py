@@ -10,12 +10,14 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from ckpt_widgets.core import limits
 from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.errors import CheckpointError, require
 from ckpt_widgets.core.record import Encoding, TensorRecord
 from ckpt_widgets.core.strides import Shape
+from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
 from ckpt_widgets.formats.files.cursor import Cursor, parsing
 from ckpt_widgets.formats.files.derived_blobs import DecodedBlob, UnreadableBlob, from_big_endian
@@ -29,6 +31,7 @@ _PLAIN_TYPES = {
 }
 _NUMBER_LAYOUTS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_TRUE_SHAPE = "comfy.gguf.orig_shape."
 _DEFAULT_ALIGNMENT = 32
 
 
@@ -93,7 +96,24 @@ def index(file: Probe) -> Contents:
         data_start = cursor.position + -cursor.position % alignment
         tensors = _records(gguf, file.blob, entries, data_start, is_big_endian=order == ">")
     problems = [each.blob.reason for each in tensors.values() if isinstance(each.blob, UnreadableBlob)]
+    problems += _restore_shapes(tensors, meta, file.name)
     return Contents({MAIN_GROUP: tensors}, meta, list(dict.fromkeys(problems)))
+
+
+def _restore_shapes(tensors: Tensors, meta: dict[str, Any], name: str) -> list[str]:
+    """ComfyUI's converter reshapes a tensor to fit the quantizer's blocks, and notes the true shape."""
+    unfit = []
+    for key, record in tensors.items():
+        if (stated := meta.get(_TRUE_SHAPE + key)) is None:
+            continue
+        shape = tuple(stated) if isinstance(stated, list) else ()
+        if limits.is_valid_shape(shape) and prod(shape) == record.numel:
+            tensors[key] = replace(record, shape=shape)
+        else:
+            unfit.append(key)
+    return (
+        [f"The shapes that {name} notes for {listed(unfit)} do not fit, so they are shown as stored."] if unfit else []
+    )
 
 
 def _records(gguf: ModuleType, file: Blob, entries: list[_Entry], data_start: int, *, is_big_endian: bool) -> Tensors:

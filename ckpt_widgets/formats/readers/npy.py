@@ -45,7 +45,12 @@ def index_archive(file: Probe) -> Contents:
     arrays = _Arrays(file.blob)
     members = {name: file.archive.blob(name, checked=True) for name in _members(file)}
     tree = {name.removesuffix(_SUFFIX): arrays.read(member, name) for name, member in members.items()}
-    return arrays.contents(tree)
+    contents = arrays.contents(tree)
+    if others := [name for name in file.archive.members if name not in members and not name.startswith("__MACOSX/")]:
+        contents.problems.append(
+            f"{file.name} also holds {listed(others)}, which are no arrays. Unpack it to see them."
+        )
+    return contents
 
 
 def _members(file: Probe) -> list[str]:

@@ -3,7 +3,7 @@
 from itertools import chain, repeat
 from math import prod
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,9 +12,10 @@ from ckpt_widgets.core import limits
 from ckpt_widgets.core.columns import first_rows, number_values
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.record import Encoding, TensorRecord
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
+from ckpt_widgets.formats.files.derived_blobs import UnreadableBlob
 from ckpt_widgets.formats.files.location import cut_short, damaged
 from ckpt_widgets.formats.files.probe import Probe
 
@@ -33,6 +34,21 @@ DTYPES = {
     "F4": "float4_e2m1fn_x2",  # the header counts values, where torch counts pairs
 }
 METADATA = "__metadata__"
+
+
+class _NarrowType(NamedTuple):
+    name: str
+    bits: int
+    cause: str  # why its values may not be readable
+
+
+_NO_BIT_ORDER = "torch has no such dtype, and the format does not state the order of its bits"
+_NARROW_TYPES = {
+    "F4": _NarrowType("float4_e2m1", 4, "torch needs an even number of them in a row"),
+    "F6_E2M3": _NarrowType("float6_e2m3", 6, _NO_BIT_ORDER),
+    "F6_E3M2": _NarrowType("float6_e3m2", 6, _NO_BIT_ORDER),
+}
+_UNREADABLE = "unreadable"
 
 
 class _Entry(msgspec.Struct, gc=False):
@@ -67,8 +83,8 @@ def index(file: Probe) -> Contents:
         entries = _ENTRIES.decode(header)
         metadata = _read_metadata(header) if entries.pop(METADATA, None) else {}
         limits.check_limit(file.name, "keys", len(entries), limits.MAX_KEYS)
-        tensors, offsets = _records(file, entries, data_start)
-        problems = _check_extents(file, offsets, data_start)
+        tensors, offsets, problems = _records(file, entries, data_start)
+        problems += _check_extents(file, offsets, data_start)
     except (ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
         raise damaged(file.name, f"its safetensors header is not valid ({error})") from error
     return Contents({MAIN_GROUP: tensors}, metadata, problems)
@@ -84,8 +100,8 @@ def _read_metadata(header: bytearray) -> dict[str, Any]:
     return msgspec.json.decode(header, type=_Metadata).values or {}
 
 
-def _records(file: Probe, entries: dict[str, Any], data_start: int) -> tuple[Tensors, np.ndarray]:
-    """The tensors, and a row of offsets for each. It goes column by column: a loop in Python takes twice as long."""
+def _records(file: Probe, entries: dict[str, Any], data_start: int) -> tuple[Tensors, np.ndarray, list[str]]:
+    """The tensors, their offsets and their problems. It goes by columns: a loop in Python takes twice as long."""
     keys, values = list(entries), list(entries.values())
     spans = list(map(getattr, values, repeat("data_offsets"), repeat("")))
     if str in set(map(type, spans)):
@@ -99,22 +115,36 @@ def _records(file: Probe, entries: dict[str, Any], data_start: int) -> tuple[Ten
         raise ValueError(f"{keys[row]} needs {needed[row]:,} bytes, but its offsets are {list(spans[row])}")
     starts = (offsets[:, 0] + data_start).tolist()
     entries.update(zip(keys, map(TensorRecord, dtypes[codes], shapes[codes], repeat(file.blob), starts), strict=True))
-    return entries, offsets
+    reasons = set()
+    for row in np.flatnonzero((dtypes == _UNREADABLE)[codes]):
+        record = entries[keys[row]] = _unreadable(file, values[row].dtype, shapes[codes[row]], int(needed[row]))
+        reasons.add(record.blob.reason)  # type: ignore[union-attr]
+    return entries, offsets, sorted(reasons)
 
 
 def _describe(file: Probe, key: str, entry: _Entry) -> tuple[str, Shape, int]:
-    if entry.dtype not in DTYPES:
+    if entry.dtype not in DTYPES and entry.dtype not in _NARROW_TYPES:
         raise CheckpointError(
             f"{file.name} stores {key} as {entry.dtype!r:.40}, a dtype that torch lacks. Save it in another dtype."
         )
     if isinstance(entry.shape, str) or not limits.is_valid_shape(entry.shape):
         raise ValueError(f"{key} has the shape {entry.shape!r:.80}")
-    dtype, shape = DTYPES[entry.dtype], entry.shape
-    if entry.dtype == "F4":
-        if not shape or shape[-1] % 2:
-            raise ValueError(f"{key} holds an odd number of 4-bit values in a row")
-        shape = (*shape[:-1], shape[-1] // 2)
-    return dtype, shape, prod(shape) * ITEMSIZE[dtype]
+    shape = entry.shape
+    if entry.dtype not in _NARROW_TYPES:
+        return DTYPES[entry.dtype], shape, prod(shape) * ITEMSIZE[DTYPES[entry.dtype]]
+    nbytes, spare_bits = divmod(prod(shape) * _NARROW_TYPES[entry.dtype].bits, 8)
+    if spare_bits:
+        raise ValueError(f"{key} ends inside a byte")
+    if entry.dtype == "F4" and shape[-1] % 2 == 0:
+        return DTYPES["F4"], (*shape[:-1], shape[-1] // 2), nbytes
+    return _UNREADABLE, shape, nbytes
+
+
+def _unreadable(file: Probe, dtype: str, shape: Shape, nbytes: int) -> TensorRecord:
+    name, _, cause = _NARROW_TYPES[dtype]
+    reason = f"{file.name} holds {name} tensors whose values cannot be read: {cause}. Save them in a wider dtype."
+    blob = UnreadableBlob(file.name, prod(shape) * 4, reason)
+    return TensorRecord("float32", shape, blob, encoding=Encoding(name, nbytes))
 
 
 def _check_extents(file: Probe, offsets: np.ndarray, data_start: int) -> list[str]:

@@ -1,5 +1,6 @@
 """Checkpoints behind URLs, read by range requests."""
 
+import os
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -13,7 +14,9 @@ def locate_url(url: str) -> Location:
     except ValueError as error:
         raise CheckpointError(f"{url} is no valid URL ({error}). Check how it is written.") from error
     if parts.scheme == "file":
-        return LocalPath(url2pathname(parts.path if parts.netloc in ("", "localhost") else parts.netloc + parts.path))
+        host = "" if parts.netloc == "localhost" else parts.netloc
+        is_share = os.name == "nt" and host and not host.endswith(":")
+        return LocalPath(url2pathname(f"//{host}{parts.path}" if is_share else host + parts.path))
     if (parts.scheme == "hf" and parts.netloc != "buckets") or parts.hostname in ("huggingface.co", "hf.co"):
         from ckpt_widgets.formats.remote.hub import locate_on_hub
 

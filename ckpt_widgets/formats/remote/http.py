@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
+from typing import NamedTuple
 
 import requests
 
@@ -22,6 +23,16 @@ CONNECTIONS = 16
 _CHUNK_BYTES = 2**18
 LARGEST_PAGE_BYTES = 2**20
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+_EXPIRED = (400, 401, 403, 404, 410)  # what stores answer to a signed URL that is too old
+_MOST_REDIRECTS = 4096
+
+
+class _Redirect(NamedTuple):
+    url: str
+    authorization: dict[str, str]
+
+
+_REDIRECTS: dict[str, _Redirect] = {}  # kept by the process, so that no signed URL is pickled with a blob
 
 
 class AbsentError(CheckpointError):
@@ -47,6 +58,7 @@ class HttpBlob(RemoteBlob):
     def __init__(self, url: str, name: str, credentials: Callable[[], Mapping[str, str]] = dict) -> None:
         self.name, self._url, self._credentials = name, url, credentials
         self.start_bytes = b""  # all of a file that came whole
+        _REDIRECTS.pop(url, None)
         with_retries(name, self._learn_size)
 
     def _learn_size(self) -> None:
@@ -115,10 +127,9 @@ class HttpBlob(RemoteBlob):
     @contextmanager
     def _get(self, position: int, count: int) -> Iterator[requests.Response]:
         headers = {"Range": f"bytes={position}-{position + count - 1}", "Accept-Encoding": "identity"}
-        get = partial(_session(os.getpid()).get, stream=True, timeout=_TIMEOUT_SECONDS)
         # The library's messages quote the URL, whose query may be a secret.
         try:
-            with get(self._url, headers={**self._credentials(), **headers}) as response:
+            with self._request(headers) as response:
                 _check_status(response, self.name)
                 yield response
         except requests.exceptions.SSLError:
@@ -127,8 +138,30 @@ class HttpBlob(RemoteBlob):
             ) from None
         except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError) as error:
             raise PassingFault(f"the connection failed ({type(error).__name__})") from None
-        except requests.RequestException as error:
+        except (requests.RequestException, ValueError) as error:  # the latter for a redirect to no address
             raise CheckpointError(f"{self.name} cannot be fetched ({type(error).__name__}). Check the URL.") from None
+
+    def _request(self, headers: dict[str, str]) -> requests.Response:
+        """Straight from where the last redirect led, for as long as that answers: the Hub counts each redirect."""
+        get = partial(_session(os.getpid()).get, stream=True, timeout=_TIMEOUT_SECONDS)
+        if known := _REDIRECTS.get(self._url):
+            try:
+                response = get(known.url, headers=known.authorization | headers)
+            except requests.RequestException:
+                _REDIRECTS.pop(self._url, None)
+                raise
+            if response.status_code not in _EXPIRED:
+                return response
+            response.close()
+            _REDIRECTS.pop(self._url, None)
+        response = get(self._url, headers={**self._credentials(), **headers})
+        if response.history and response.status_code == 206:
+            if len(_REDIRECTS) >= _MOST_REDIRECTS:
+                _REDIRECTS.clear()
+            # The library has dropped the token if the redirect left the host.
+            sent = {name: str(value) for name, value in response.request.headers.items() if name == "Authorization"}
+            _REDIRECTS[self._url] = _Redirect(response.url, sent)
+        return response
 
 
 def _version(response: requests.Response) -> str | None:
@@ -140,7 +173,7 @@ def _check_status(response: requests.Response, name: str) -> None:
     if status in (200, 206, 416):
         return
     if status in (408, 429) or status >= 500:
-        raise PassingFault(f"the server answered {status}")
+        raise PassingFault(f"the server answered {status}", response.headers)
     if status in (404, 410):
         raise AbsentError(f"{name} was not found on the server ({status}). Check the URL.")
     if response.headers.get("X-Error-Code") == "GatedRepo":

@@ -2,13 +2,13 @@
 
 import posixpath
 import re
-from concurrent.futures import ThreadPoolExecutor
 from html import unescape
 from itertools import compress
 from urllib.parse import quote, unquote, urlsplit
 
 from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.threads import Threads
 from ckpt_widgets.formats.files.location import Location
 from ckpt_widgets.formats.folders import file_names
 from ckpt_widgets.formats.remote.http import CONNECTIONS, LARGEST_PAGE_BYTES, AbsentError, DeniedError, HttpBlob
@@ -92,7 +92,7 @@ class HttpPath(Location):
         if any(map(file_names.promises_weights, names)):
             return [self.child(name) for name in names]
         guesses = [self.child(name) for name in _USUAL_FILES]
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
+        with Threads(CONNECTIONS) as pool:
             found = list(compress(guesses, pool.map(HttpPath.is_file, guesses)))
         # Some servers answer any path with a page.
         return next(([guess] for guess in found if guess._page() is None), [])

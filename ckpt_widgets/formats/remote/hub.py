@@ -69,9 +69,11 @@ def _list_repository(name: str, repo: str, kind: str, revision: str | None) -> _
     except errors.OfflineModeIsEnabled:
         raise
     except Exception as error:  # the client's transport, and so its exceptions, changes between releases
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        response = getattr(error, "response", None)
+        status = getattr(response, "status_code", None)
         if status is None or status in (408, 429) or status >= 500:
-            raise PassingFault(f"the Hub did not answer ({status or type(error).__name__})") from error
+            cause = f"the Hub did not answer ({status or type(error).__name__})"
+            raise PassingFault(cause, getattr(response, "headers", None)) from error
         raise CheckpointError(
             f"{name} was not found on the Hub, or is private ({status}). "
             "Check its name, and sign in with `hf auth login` or set HF_TOKEN."

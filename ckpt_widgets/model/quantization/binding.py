@@ -51,10 +51,11 @@ _ACTIVATION_ROLES = {
 }
 _HARMLESS = re.compile(r"(bias|_extra_state|^[kv]_scale|^kv_scale)$")
 _LIKE_A_SCALE = re.compile(
-    r"scal(e|ar|ing)|zero|absmax|amax|quant|shift|codebook|centroid|alpha$|(^|[._])(zp|lut|s|sf|scb|su|sv|g_idx)($|[._])",
+    r"scal(e|ing)|_scalar|zero|absmax|amax|quant|shift|codebook|centroid|alpha$|(^|[._])(zp|lut|s|sf|scb|su|sv|g_idx)($|[._])",
     re.IGNORECASE,
 )
 _NO_WEIGHT = re.compile(r"mask|ind(ex|ices)|ids?$|idx|bias|position|state|count|shape", re.IGNORECASE)
+_MOST_IN_A_LAYER = 8
 _PACKED_NAMES = ("qweight", "weight_packed")
 _PACKED_ENDING = re.compile(r"(\._data|\.qdata|_qdata|_packed|_quantized|[._]blocks)+$")
 
@@ -97,6 +98,7 @@ class _Siblings:
     def __init__(self, tensors: Mapping[str, TensorRecord], claimed: set[str]) -> None:
         self._sorted = sorted(tensors.keys() - claimed)
         self._by_module: dict[str, dict[str, str]] = {}
+        self._scales: dict[str, dict[str, str]] = {}
         for key in self._sorted:
             module, _, leaf = key.rpartition(".")
             self._by_module.setdefault(module, {})[leaf] = key
@@ -104,6 +106,11 @@ class _Siblings:
     def in_module(self, module: str) -> dict[str, str]:
         """Their keys, by name."""
         return self._by_module.get(module, {})
+
+    def scales_in(self, module: str) -> dict[str, str]:
+        if module not in self._scales:
+            self._scales[module] = _scale_like(self.in_module(module))
+        return self._scales[module]
 
     def named_after(self, stem: str) -> dict[str, str]:
         """The keys that go on from `stem`, by the rest of the name."""
@@ -151,12 +158,14 @@ def _unknown_packing(layer: Layer, siblings: _Siblings) -> Quantized | None:
         return None
     stem = _PACKED_ENDING.sub("", layer.key)
     helpers = _scale_like(siblings.named_after(stem))
-    in_module = {} if helpers else _scale_like(siblings.in_module(layer.module))
+    # Where a module has many tensors, nothing tells whose its scales are.
+    is_alone = len(siblings.in_module(layer.module)) <= _MOST_IN_A_LAYER
+    may_be_scaled = not helpers and (is_alone or is_named_weight or layer.record.dtype.startswith("float"))
+    in_module = siblings.scales_in(layer.module) if may_be_scaled else {}
     is_declared = layer.leaf in _PACKED_NAMES or (is_named_weight and bool(layer.settings.method))
     if not (helpers or in_module or is_declared):
         return None
-    # Where a module has several weights, nothing tells whose its scales are.
-    helpers |= in_module if len(siblings.in_module(layer.module)) - len(in_module) <= 3 else {}
+    helpers |= in_module if is_alone else {}
     cause = f"no known scheme has {layer.record.dtype} values with {listed(helpers or in_module) or 'no scales'}"
     return _refused(layer.key, Quantized("packed", helpers, None, plain_key=layer.key), cause)
 

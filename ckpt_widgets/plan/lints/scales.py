@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from fractions import Fraction
 from math import prod
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from ckpt_widgets.core.wording import listed
 from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.engine.quantized import essential_helpers, kept_helpers
 from ckpt_widgets.plan.engine.sides import Side
+from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.hooks import Hooked
 from ckpt_widgets.plan.lints.base import Notice, Result
 from ckpt_widgets.rules.ops.base import Join, Op
@@ -20,15 +20,12 @@ from ckpt_widgets.rules.ops.numeric import Elementwise
 from ckpt_widgets.rules.ops.parts import Concat, Split, Stack, Unstack
 from ckpt_widgets.rules.patterns import SLOT
 
-if TYPE_CHECKING:
-    from ckpt_widgets.plan.plan import Plan
-
 _Landing = tuple[list[Group], np.ndarray, np.ndarray]  # groups, and for each source key the group and row that keep it
 _TILED_OR_ROTATED = ("mxfp8", "int8-convrot")
 
 
-def parted_scales(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
-    source, verdict = plan.planner.source_side, plan.verdict
+def parted_scales(table: Table, results: list[Result]) -> Iterator[Notice]:
+    source, verdict = table.source, table.verdict
     if not (weights := [each for each in results if each.group.role.scheme]):
         return
     landings = list(_landings(verdict.groups, source))
@@ -43,7 +40,7 @@ def parted_scales(plan: "Plan", results: list[Result]) -> Iterator[Notice]:
             if cause := _unmatched(source, weight, helpers, landings):
                 found.setdefault(cause, []).append(weight.group)
     for cause, groups in found.items():
-        names = listed(dict.fromkeys(group.label(plan.planner.codes) for group in groups))
+        names = listed(dict.fromkeys(group.label(table.codes) for group in groups))
         message = f"{names}: this quantized weight {cause}. Dequantize it first, or keep the two in step."
         yield Notice("quantized", message, groups=tuple(dict.fromkeys(groups)))
 

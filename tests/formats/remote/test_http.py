@@ -1,9 +1,12 @@
 import pickle
+import time
 
 import pytest
 import torch
 
 import ckpt_widgets as cw
+from ckpt_widgets.core.threads import Threads
+from ckpt_widgets.formats.remote import ranged
 
 KEY = "layers.2.weight"
 
@@ -68,3 +71,46 @@ def test_a_file_replaced_on_the_server_gives_no_wrong_values(server, weights, tm
 def test_a_signed_url_is_not_shown(server, weights):
     checkpoint = cw.Checkpoint(f"{server.url}/model.pt?signature=hidden".replace("//", "//user:hidden@"))
     assert "hidden" not in repr(checkpoint) + checkpoint.frame.to_string() + checkpoint.files.to_string()
+
+
+def test_a_redirect_is_followed_once_until_its_target_expires(server, weights):
+    server.replies["/resolve/model.pt"] = 302, {"Location": "/model.pt"}, ""
+    checkpoint = cw.Checkpoint(f"{server.url}/resolve/model.pt")
+    dict(checkpoint)
+    assert [path for path, _ in server.requests].count("/resolve/model.pt") == 1
+    server.faults.append(403)
+    assert torch.equal(checkpoint[KEY], weights[KEY])
+    assert [path for path, _ in server.requests].count("/resolve/model.pt") == 2
+
+
+@pytest.mark.parametrize(
+    ("headers", "waits"), [({"Retry-After": 9}, 9), ({"RateLimit": '"resolvers";r=0;t=40'}, 40), ({}, 0)]
+)
+def test_a_wait_that_the_server_asks_for_is_kept(server, monkeypatch, headers, waits):
+    waited, wait_for = [], ranged._wait_for
+    monkeypatch.setattr(ranged, "_wait_for", lambda *args: wait_for(*args) if args[2] > 1e9 else waited.append(args[2]))
+    server.replies["/model.pt"] = 429, headers, ""
+    with pytest.raises(cw.CheckpointError, match="5 tries"):
+        cw.Checkpoint(f"{server.url}/model.pt")
+    assert waited == [waits] * 4
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "words"),
+    [(429, {"Retry-After": 86400}, "a wait of 86,400 s"), (302, {"Location": "http://[bad"}, "cannot be fetched")],
+)
+def test_an_answer_that_cannot_be_followed_is_refused_at_once(server, status, headers, words):
+    server.replies["/model.pt"] = status, headers, ""
+    with pytest.raises(cw.CheckpointError, match=words):
+        cw.Checkpoint(f"{server.url}/model.pt")
+
+
+def test_leaving_a_pool_ends_a_read_that_is_stalled(server, weights):
+    checkpoint = cw.Checkpoint(f"{server.url}/model.pt")
+    server.delay = 600
+    with pytest.raises(KeyboardInterrupt), Threads(1) as pool:
+        reading = pool.submit(checkpoint.get, KEY)
+        while not server.in_flight:
+            time.sleep(0.01)
+        raise KeyboardInterrupt
+    assert "was stopped" in str(reading.exception())

@@ -1,17 +1,15 @@
 """What `torch.save` wrote at first, as in torchvision's oldest weights: a tar of three pickle streams."""
 
 import struct
-import tarfile
+from itertools import islice
 from typing import Any
 
 from ckpt_widgets.core import limits
-from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.formats.contents import Contents
-from ckpt_widgets.formats.files.archive import IndexStream
 from ckpt_widgets.formats.files.cursor import parsing
-from ckpt_widgets.formats.files.location import damaged
 from ckpt_widgets.formats.files.probe import Probe
+from ckpt_widgets.formats.files.tar_folder import tar_members
 from ckpt_widgets.formats.files.windows import Window, checked_window
 from ckpt_widgets.formats.pickles.loader import PickleLoader
 from ckpt_widgets.formats.pickles.tensors import Storage, TensorBuilders, storage_dtype
@@ -39,7 +37,7 @@ def index(file: Probe) -> Contents:
         return identifier[0] if isinstance(identifier, tuple) else saved[int(identifier)]  # a class, or an object's id
 
     with parsing(file.name, "tar archive"):
-        members = _members(file.blob)
+        members = dict(islice(tar_members(file.blob), len(_MEMBERS)))
         storages, tensors = PickleLoader(members["storages"]), PickleLoader(members["tensors"])
         _read_storages(storages, saved)
         _read_tensors(tensors, saved)
@@ -47,16 +45,6 @@ def index(file: Probe) -> Contents:
     loader.absorb(storages)
     loader.absorb(tensors)
     return loader.contents(loader.load(), file.name, usual=_OLD_TENSOR_TYPES)
-
-
-def _members(file: Blob) -> dict[str, Window]:
-    with file.open() as reader:
-        try:
-            with tarfile.open(fileobj=IndexStream(file, reader), mode="r:") as archive:
-                found = [archive.next() for _ in _MEMBERS]
-        except (tarfile.TarError, OSError) as error:
-            raise damaged(file.name, f"its tar archive is cut short or unreadable ({error})") from error
-    return {info.name: checked_window(file, info.offset_data, info.size) for info in found if info}
 
 
 def _read_storages(loader: PickleLoader, saved: dict[int, Any]) -> None:

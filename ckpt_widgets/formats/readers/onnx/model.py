@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ckpt_widgets.core import limits
 from ckpt_widgets.core.blobs import Blob
-from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY
+from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY, is_floating
 from ckpt_widgets.core.errors import CheckpointError, require
 from ckpt_widgets.core.record import Encoding, TensorRecord, computed_record
 from ckpt_widgets.core.values import read_array
@@ -24,7 +24,8 @@ from ckpt_widgets.formats.files.location import damaged
 from ckpt_widgets.formats.files.neighbours import neighbour
 from ckpt_widgets.formats.files.probe import Probe
 from ckpt_widgets.formats.files.windows import checked_window
-from ckpt_widgets.formats.readers.protobuf import Field, fields, read_range, text
+from ckpt_widgets.formats.readers.onnx.names import NAMING_OPERATORS, Node, implied_names
+from ckpt_widgets.formats.readers.onnx.protobuf import Field, fields, read_range, text
 
 # By TensorProto.DataType.
 _DTYPES = {
@@ -61,12 +62,13 @@ _NARROW_TYPES = {
 }
 
 # Field numbers, from onnx.proto.
-_MODEL_GRAPH, _MODEL_OPSET, _MODEL_PROPERTY = 7, 8, 14
+_MODEL_GRAPH, _MODEL_OPSET, _MODEL_PROPERTY, _MODEL_TRAINING, _MODEL_FUNCTION = 7, 8, 14, 20, 25
+_FUNCTION_NODE, _TRAINING_GRAPHS = 7, (1, 2)
 _MODEL_NUMBERS = {1: "ir_version", 5: "model_version"}
 _MODEL_TEXTS = {2: "producer_name", 3: "producer_version", 4: "domain", 6: "doc_string"}
 _GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_SPARSE_INITIALIZER = 1, 5, 15
-_NODE_OUTPUT, _NODE_OPERATOR, _NODE_ATTRIBUTE = 2, 4, 5
-_ATTRIBUTE_TENSOR, _ATTRIBUTE_GRAPHS = 5, (6, 11)
+_NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_OPERATOR, _NODE_ATTRIBUTE = 1, 2, 3, 4, 5
+_ATTRIBUTE_TENSORS, _ATTRIBUTE_GRAPHS, _ATTRIBUTE_SPARSE_TENSORS = (5, 10), (6, 11), (22, 23)
 _SPARSE_VALUES, _SPARSE_INDICES = 1, 2
 _TENSOR_RAW, _TENSOR_TYPED = 9, (4, 5, 6, 7, 10, 11)
 _TENSOR_FIXED_WIDTH = {4: ("float32", "complex64"), 10: ("float64", "complex128")}  # packed, these are raw bytes too
@@ -90,6 +92,7 @@ class _Model:
         self._constants: Tensors = {}
         self._data_files: dict[str, Blob] = {}
         self._skipped: list[str] = []
+        self._nodes: list[Node] = []
 
     def read(self) -> Contents:
         meta: dict[str, Any] = {}
@@ -98,6 +101,8 @@ class _Model:
             if field.number == _MODEL_GRAPH:
                 self._graph(field, depth=0)
                 has_graph = True
+            elif field.number in (_MODEL_FUNCTION, _MODEL_TRAINING):
+                self._extra(field)
             elif field.number in _MODEL_NUMBERS:
                 meta[_MODEL_NUMBERS[field.number]] = field.value
             elif field.number in _MODEL_TEXTS:
@@ -115,6 +120,12 @@ class _Model:
             name: each for name, each in ((MAIN_GROUP, self._initializers), ("constants", self._constants)) if each
         }
         contents = Contents(groups or {MAIN_GROUP: {}}, meta)
+        for key, name in implied_names(self._nodes, contents.weights).items():
+            contents.weights[key] = replace(contents.weights[key], native_name=name)
+        if self._initializers and _matrix_bytes(self._constants) > _matrix_bytes(self._initializers):
+            contents.problems.append(
+                f"{self._file.name} keeps most of its matrices in its nodes. Open those with group='constants'."
+            )
         if self._skipped:
             contents.problems.append(f"Skipped in {self._file.name}, as they hold no numbers: {listed(self._skipped)}.")
         for name, blob in self._data_files.items():
@@ -144,14 +155,27 @@ class _Model:
             if field.number == _GRAPH_NODE:
                 self._node(self._inside(field), depth)
 
+    def _extra(self, message: Field) -> None:
+        """A function has nodes of its own, and a description of training has graphs."""
+        for field in self._inside(message):
+            if message.number == _MODEL_FUNCTION and field.number == _FUNCTION_NODE:
+                self._node(self._inside(field), depth=1)
+            elif message.number == _MODEL_TRAINING and field.number in _TRAINING_GRAPHS:
+                self._graph(field, depth=1)
+
     def _node(self, members: list[Field], depth: int) -> None:
-        attributes = [part for each in members if each.number == _NODE_ATTRIBUTE for part in self._inside(each)]
-        last = {each.number: each for each in members}
-        for part in attributes:
+        def texts(number: int) -> list[str]:
+            return [text(self._cursor, each) for each in members if each.number == number]
+
+        operator, outputs = "".join(texts(_NODE_OPERATOR)), texts(_NODE_OUTPUT)
+        if operator in NAMING_OPERATORS:
+            self._nodes.append(Node(operator, "".join(texts(_NODE_NAME)), texts(_NODE_INPUT), outputs))
+        for part in [part for each in members if each.number == _NODE_ATTRIBUTE for part in self._inside(each)]:
             if part.number in _ATTRIBUTE_GRAPHS:
                 self._graph(part, depth + 1)
-            elif part.number == _ATTRIBUTE_TENSOR and text(self._cursor, last[_NODE_OPERATOR]) == "Constant":
-                self._add(self._constants, text(self._cursor, last[_NODE_OUTPUT]), self._tensor(part)[1])
+            elif part.number in _ATTRIBUTE_TENSORS + _ATTRIBUTE_SPARSE_TENSORS and operator != "ConstantOfShape":
+                read = self._tensor if part.number in _ATTRIBUTE_TENSORS else self._sparse_tensor
+                self._add(self._constants, outputs[0] if outputs else operator, read(part)[1])
 
     def _add(self, tensors: Tensors, key: str, record: TensorRecord | None) -> None:
         if record is None:
@@ -219,6 +243,10 @@ class _Model:
         dense = partial(_densify, self._file.name, values, indices, shape)
         stored = Encoding("sparse_coo", values.nbytes + indices.nbytes)
         return key, computed_record(dense, values.dtype, shape, file=self._file.name, encoding=stored)
+
+
+def _matrix_bytes(tensors: Tensors) -> int:
+    return sum(record.nbytes for record in tensors.values() if len(record.shape) > 1 and is_floating(record.dtype))
 
 
 def _parse(name: str, kind: str, message: bytes) -> Any:
