@@ -18,21 +18,15 @@ from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.cli.sources import rules_of, source_of
 from ckpt_widgets.cli.terminal import Outcome
 from ckpt_widgets.core.errors import CheckpointError, require
+from ckpt_widgets.formats.opening import locate
 from ckpt_widgets.rules.syntax import parse
 from ckpt_widgets.widgets.explorer import CheckpointExplorer
+from ckpt_widgets.widgets.picker.places import Places
 
 _HOST = "127.0.0.1"
 _KERNEL = "ckpt-widgets"
 # The arguments travel in the environment, so that no path is ever read as code.
-_CELL = """\
-import json, os
-import ckpt_widgets as cw
-
-given = json.loads(os.environ["CKPT_WIDGETS_VIEW"])
-os.chdir(given["folder"])
-source = cw.Checkpoint(given["source"], given["group"], join=given["join"])
-cw.CheckpointExplorer(source, given["target"], compare=given["compare"], rules=given["rules"])
-"""
+_CELL = "from ckpt_widgets.cli.viewing import served_explorer\nserved_explorer()"
 
 
 def report(options: Namespace) -> Outcome:
@@ -44,10 +38,31 @@ def report(options: Namespace) -> Outcome:
     return Outcome([f"Wrote {path}."])
 
 
+def served_explorer() -> CheckpointExplorer:
+    """The explorer of `view`, made in the page's kernel."""
+    given = json.loads(os.environ["CKPT_WIDGETS_VIEW"])
+    os.chdir(given["folder"])
+
+    class Explorer(CheckpointExplorer):
+        _places = Places(_folder_of(given["source"]))
+
+    source = None if given["source"] is None else Checkpoint(given["source"], given["group"], join=given["join"])
+    return Explorer(source, given["target"], compare=given["compare"], rules=given["rules"])
+
+
+def _folder_of(source: str | None) -> str:
+    """The folder that the command was started on: the source, the one that holds it, or else the current one."""
+    location = locate(source or ".")
+    if location.is_remote:
+        return "."
+    return str(location if location.is_folder() else location.parent)
+
+
 def view(options: Namespace) -> Outcome:
     require("voila", extra="view", purpose="ckpt-widgets view")
     # Bad input is refused here, in the terminal, and not by a page.
-    source_of(options)
+    if options.source is not None:
+        source_of(options)
     for other in filter(None, (options.target, options.compare)):
         Checkpoint(other)
     parse(rules := rules_of(options))

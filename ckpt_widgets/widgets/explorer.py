@@ -5,9 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ckpt_widgets.checkpoint import as_checkpoint
+import pandas as pd
+
+from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.converter import Converter
-from ckpt_widgets.widgets.base import Panel, View, as_scope
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.formats.contents import MAIN_GROUP, Contents
+from ckpt_widgets.formats.tree import is_module
+from ckpt_widgets.model.adapter_names import is_factor
+from ckpt_widgets.widgets.base import Panel, Scope, View, as_scope
+from ckpt_widgets.widgets.base.view import Choice, Role
 from ckpt_widgets.widgets.diff import DiffPanel
 from ckpt_widgets.widgets.editor.panel import EditorPanel
 from ckpt_widgets.widgets.footprint import FootprintPanel
@@ -16,6 +23,8 @@ from ckpt_widgets.widgets.inspector import InspectorPanel
 from ckpt_widgets.widgets.layout import LayoutPanel
 from ckpt_widgets.widgets.lora.panel import LoraPanel
 from ckpt_widgets.widgets.overview import OverviewPanel
+from ckpt_widgets.widgets.picker.panel import PickerPanel
+from ckpt_widgets.widgets.picker.places import Places
 from ckpt_widgets.widgets.saved_page import check_destination, save_page
 from ckpt_widgets.widgets.shapes import ShapesPanel
 from ckpt_widgets.widgets.tree import TreePanel
@@ -32,11 +41,14 @@ class CheckpointExplorer(View):
 
     `target` is a model or a checkpoint to map the keys onto, starting from `rules` (text or a Path). `compare` adds
     a tab with the differences from another checkpoint. `group` opens a group other than the model's weights.
+    With no source it shows a picker, and a target, a comparison or an adapter's base can be picked on screen too.
     """
+
+    _places = Places()  # what the picker may open
 
     def __init__(
         self,
-        source: Any,
+        source: Any = None,
         target: Any = None,
         *,
         compare: Any = None,
@@ -44,11 +56,15 @@ class CheckpointExplorer(View):
         group: str | None = None,
         **options: Any,
     ) -> None:
-        scope = as_scope(source, group)
+        if source is None and group is not None:
+            raise CheckpointError(f"There is no source to find the group {group!r} in. Pass one, or leave group out.")
+        self._has_source = source is not None
+        scope = as_scope(source if self._has_source else Contents({MAIN_GROUP: {}}, name="No checkpoint"), group)
         # Whatever may fail to open comes before the panels that start to scan.
         other = None if compare is None else as_checkpoint(compare)
         # A live model is handed on as it is, since suggestions and checks can run it.
         converter = Converter(source if hasattr(source, "forward") and group is None else scope.checkpoint, target)
+        self._names = {"target": _name_of(target), "compare": _name_of(other)}
         self._editor = editor = EditorPanel(scope, converter, rules)
         kinds = (
             OverviewPanel,
@@ -62,8 +78,9 @@ class CheckpointExplorer(View):
         )
         panels: list[Panel] = [kind(scope) for kind in kinds]
         if other is not None:
-            panels.append(DiffPanel(scope, other, lambda: editor.draft.converter))
-        super().__init__([*panels, editor], **options)
+            panels.append(self._diff_panel(scope, other))
+        picker = PickerPanel(scope, self._places, self._take, is_shown=not self._has_source)
+        super().__init__([*panels, editor, picker], **options)
         # Someone who opens an adapter with broken experts has come to see which.
         if (badge := self._panels["lora"].tab_badge()) and badge[1] == "error":
             self._header.tab = "lora"
@@ -94,5 +111,48 @@ class CheckpointExplorer(View):
         return file
 
     def _shown_first(self) -> Iterable[Panel]:
+        if not self._has_source:
+            return [self._panels["picker"]]
         is_small = len(self.checkpoint) <= _ALL_AT_ONCE_TENSORS
         return self._panels.values() if is_small else [self._panels["overview"]]
+
+    def _choices(self) -> list[Choice]:
+        if not self._has_source:
+            return [Choice("source", "")]
+        roles: list[Role] = ["target", "compare"]
+        if self._panels["lora"].is_relevant() and self._scope.derive(_has_factors, *self._scope.filters):
+            roles.append("base")
+        return [Choice("source", self.checkpoint.name), *(Choice(role, self._names.get(role, "")) for role in roles)]
+
+    def _take(self, role: Role, picked: Any) -> None:
+        """Use a `Checkpoint`, a model or a state_dict in a role."""
+        checkpoint = as_checkpoint(picked)
+        with self._scope.batch():
+            if role == "source":
+                self._has_source = True
+                self._scope.open(checkpoint)
+                if is_module(picked):
+                    self._editor.set_source(picked)
+            elif role == "target":
+                self._editor.set_target(picked)
+                self._editor.generation += 1
+            elif role == "compare":
+                self._put(self._diff_panel(self._scope, checkpoint))
+            else:
+                self._put(LoraPanel(self._scope, checkpoint, **self._panels["lora"].trait_values(sync=True)))
+            self._names[role] = checkpoint.name
+
+    def _diff_panel(self, scope: Scope, other: Checkpoint) -> DiffPanel:
+        return DiffPanel(scope, other, lambda: self._editor.draft.converter)
+
+
+def _has_factors(frame: pd.DataFrame) -> bool:
+    return any(map(is_factor, frame.index[:_ALL_AT_ONCE_TENSORS]))
+
+
+def _name_of(source: Any) -> str:
+    if source is None:
+        return ""
+    if isinstance(source, Checkpoint):
+        return source.name
+    return str(source) if isinstance(source, str | os.PathLike) else type(source).__name__

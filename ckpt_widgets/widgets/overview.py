@@ -105,6 +105,9 @@ class OverviewPanel(Panel):
         tables.append(table_html(["Metadata", "Value"], self._metadata.head(_STATIC_ROWS).to_numpy()))
         return "\n".join(filter(None, tables))
 
+    def checkpoint_changed(self) -> None:
+        vars(self).pop("_metadata", None)
+
     @cached_property
     def _metadata(self) -> pd.DataFrame:
         return metadata_frame(self.scope.checkpoint.meta)

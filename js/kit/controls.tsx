@@ -14,6 +14,9 @@ const ICONS = {
   search: "M7 2.5a4.5 4.5 0 100 9 4.5 4.5 0 000-9zM10.5 10.5L14 14",
   alert: "M8 2l6.5 11.5h-13zM8 6.5v3M8 11.5v.1",
   info: "M8 2a6 6 0 100 12A6 6 0 008 2zM8 7.5V11M8 5v.1",
+  up: "M8 13V3M4 7l4-4 4 4",
+  folder: "M2 3.5h4l1.5 2H14v7H2z",
+  file: "M4 2h5l3 3v9H4zM9 2v3h3",
   play: "M5 3l8 5-8 5z",
   download: "M8 2v8M4.5 7L8 10.5 11.5 7M3 13.5h10",
 };

@@ -5,6 +5,7 @@ export interface ViewState {
   searchable: boolean;
   header: HeaderState;
   panels: PanelState[];
+  choices: Choice[];
 }
 
 export interface HeaderState {
@@ -37,6 +38,7 @@ export interface PanelState {
   name: string;
   title: string;
   revision: number;
+  generation: number;
   badge: [string, "error" | "warning" | "info" | "ok" | "neutral"] | null;
   settings: Record<string, unknown>;
   jobs: Record<string, JobStatus>;
@@ -47,6 +49,11 @@ export interface JobStatus {
   done: number;
   total: number;
   error: string;
+}
+
+export interface Choice {
+  role: "source" | "target" | "compare" | "base";
+  current: string;
 }
 
 declare global {

@@ -12,6 +12,7 @@ import {
 import { useEffect, useErrorBoundary, useLayoutEffect, useReducer, useRef, useState } from "preact/hooks";
 import { Header } from "./header";
 import { loadPanel } from "./panels";
+import { Picker, type Role } from "./picker";
 import { useHostTheme } from "./theme";
 
 interface AppProps {
@@ -29,7 +30,10 @@ export function App({ source, root, styles, sentPanels }: AppProps) {
   const [error, report] = useState("");
 
   const { state, connection } = source;
-  const tabs = state.panels.filter((panel) => panel.title);
+  const [picking, setPicking] = useState<Role>();
+  const wanted = state.choices.find(({ role, current }) => role === "source" && !current);
+  const choice = wanted ?? state.choices.find(({ role }) => role === picking);
+  const tabs = wanted ? [] : state.panels.filter((panel) => panel.title);
   // A tab opens without waiting for the kernel, which only remembers it for the next page load.
   const remembered = state.panels[0].settings.tab as string;
   const [chosen, setChosen] = useState(remembered);
@@ -56,7 +60,10 @@ export function App({ source, root, styles, sentPanels }: AppProps) {
             .join("")}
       </style>
       <div class="app" data-theme={theme} data-connection={connection}>
-        <Header />
+        {!wanted && <Header picking={picking} onPick={(role) => setPicking(role === picking ? undefined : role)} />}
+        {choice && (
+          <Picker key={choice.role} choice={choice} onClose={wanted ? undefined : () => setPicking(undefined)} />
+        )}
         {tabs.length > 1 && <Tabs tabs={tabs} current={current} />}
         {connection === "dead" && (
           <Notice tone="warning">
@@ -137,5 +144,9 @@ function PanelBody({ name, onLoad }: { name: string; onLoad(panel: PanelDefiniti
       </Notice>
     );
   }
-  return panel ? <panel.Component key={state.header.group} /> : <Pending query={{ error }} />;
+  return panel ? (
+    <panel.Component key={state.panels.find((each) => each.name === name)?.generation} />
+  ) : (
+    <Pending query={{ error }} />
+  );
 }

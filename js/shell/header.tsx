@@ -14,6 +14,7 @@ import {
   useShell,
 } from "@kit";
 import { useEffect, useRef, useState } from "preact/hooks";
+import { ROLES, type Role } from "./picker";
 
 interface Search {
   text: string;
@@ -27,7 +28,7 @@ const MODES = [
   ["regex", "Regex"],
 ] as const;
 
-export function Header() {
+export function Header({ picking, onPick }: { picking?: Role; onPick(role: Role): void }) {
   const { state, source } = useShell();
   const { header, searchable } = state;
   const call = useCall();
@@ -73,6 +74,22 @@ export function Header() {
               options={[["", "All"], ...backends.map((name) => [name, name] as const)]}
               onChange={pickBackend}
             />
+          )}
+          {state.choices.length > 0 && (
+            <div class="choices">
+              {state.choices.map(({ role, current }) => (
+                <Button
+                  key={role}
+                  variant="quiet"
+                  icon={current && role !== "source" ? "check" : undefined}
+                  title={current || ROLES[role].title}
+                  pressed={role === picking}
+                  onClick={() => onPick(role)}
+                >
+                  {ROLES[role].button}…
+                </Button>
+              ))}
+            </div>
           )}
         </div>
       )}

@@ -42,7 +42,11 @@ export class KernelSource implements DataSource {
   constructor(private readonly model: Model) {
     this.state = model.get("_state") as ViewState;
     this.bundles = model.get("_bundles") as DataSource["bundles"];
-    this.recorded = replayer(model.get("_first_screen") as Recording);
+    const replay = replayer(model.get("_first_screen") as Recording);
+    // Those replies are about what the widget was made on.
+    const isFirst = (request: string) =>
+      !this.state.panels.find(({ name }) => request.startsWith(`${name}.`))?.generation;
+    this.recorded = (name, params) => (isFirst(name) ? replay(name, params) : undefined);
     for (const [event, listener] of this.events) model.on(event, listener);
     this.timer = setInterval(() => this.tick(), TICK_MS);
   }

@@ -15,16 +15,17 @@ const factories = page.ckptWidgetsBundles;
 
 /** A panel's code: from the page's cache, from the widget's state, or else from the kernel. */
 export async function loadPanel(source: DataSource, name: string): Promise<PanelDefinition> {
-  const { digest } = source.bundles[name];
+  // A panel that was added after the widget was made has no entry, and is not cached.
+  const digest = source.bundles[name]?.digest;
   const factory = factories.get(digest) ?? (await importBundle(source, name));
-  factories.set(digest, factory);
+  if (digest) factories.set(digest, factory);
   const module = { exports: {} as { default: PanelDefinition } };
   factory((shared) => SHARED[shared], module);
   return module.exports.default;
 }
 
 async function importBundle(source: DataSource, name: string): Promise<Factory> {
-  const { code } = source.bundles[name];
+  const code = source.bundles[name]?.code;
   const reply = code ? { value: code } : await source.request(`${name}.bundle`, {});
   if (reply.error) throw new Error(reply.error);
   const url = URL.createObjectURL(new Blob([reply.value as string], { type: "text/javascript" }));

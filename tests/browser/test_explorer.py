@@ -1,11 +1,14 @@
 import re
 
 import pytest
+import torch
+from huggingface_hub import hf_hub_download
 from playwright.sync_api import expect
 
 from tests.browser.hosts import ROOT
 
 MARKUP = "<img src=x onerror=window.ran=1>"
+ADAM = {"amsgrad": False, "betas": (0.9, 0.999), "capturable": False, "eps": 1e-8, "foreach": None}
 SET_UP = f"""
 import runpy, numpy as np, ipywidgets, ckpt_widgets as cw
 toy_model = runpy.run_path({str(ROOT / "tests/toy_model.py")!r})["toy_model"]
@@ -201,3 +204,41 @@ ipywidgets.VBox([ipywidgets.HBox([tree, cw.ShapeHistogram(tree)]), cw.Overview(t
         tree.evaluate("host => host.closest('.widget-hbox').scrollWidth - host.closest('.widget-hbox').clientWidth")
         == 0
     )
+
+
+def test_views_in_nested_boxes_share_the_width(notebook):
+    notebook.show(f"""{SET_UP}
+from ipywidgets import HBox, VBox
+tree = cw.ParameterTree(toy_model())
+VBox([HBox([VBox([tree]), VBox([cw.ShapeHistogram(tree), HBox([cw.Overview(tree)])])])])""")
+    expect(notebook.widgets.locator(".app")).to_have_count(3)
+    room = notebook.page.locator(".widget-vbox").first.bounding_box()["width"]
+    assert [0.45 < each.bounding_box()["width"] / room <= 0.5 for each in notebook.widgets.all()] == [True] * 3
+
+
+def test_the_overview_of_an_optimizer(notebook, tmp_path):
+    state = {"state": {0: {"exp_avg": torch.ones(2)}}, "param_groups": [ADAM | {"lr": 0.0003, "params": [0]}]}
+    torch.save(
+        {"model": {"w": torch.ones(2), "a": torch.ones(1), "b": torch.ones(3)}, "optimizer": state}, tmp_path / "a.pt"
+    )
+    widget = explore(notebook, f"{str(tmp_path / 'a.pt')!r}, group='optimizer'")
+    expect(row(widget, "param_groups.0.lr")).to_contain_text("0.0003")
+    expect(row(widget, "a.pt").get_by_role("gridcell").nth(2)).to_have_text("1")
+
+
+def test_a_problem_names_the_group_menu(notebook, tmp_path):
+    for name in ("a.pt", "b.pt"):
+        torch.save({"w": torch.ones(2)}, tmp_path / name)
+    problems = explore(notebook, repr(str(tmp_path))).get_by_label("Problems")
+    expect(problems).to_contain_text("the Group menu")
+    expect(problems).not_to_contain_text("group=")
+
+
+@pytest.mark.hub
+def test_gpt2_says_how_much_is_masks(notebook):
+    widget = explore(notebook, repr(hf_hub_download("openai-community/gpt2", "model.safetensors")))
+    expect(widget.locator(".totals")).to_contain_text("137 M parameters (12.6 M are masks)")
+    open_tab(widget, "Tensors")
+    row(widget, "ln_1").hover()
+    widget.get_by_role("button", name="Copy the first").click()
+    assert notebook.page.evaluate("navigator.clipboard.readText()").startswith("h.0.ln_1")

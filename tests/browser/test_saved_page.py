@@ -8,6 +8,7 @@ import ckpt_widgets as cw
 from ckpt_widgets.analysis.search import match_keys
 from ckpt_widgets.analysis.summary import totals
 from tests.browser.hosts import WidgetPage
+from tests.browser.other_hosts import visit
 from tests.browser.test_explorer import MARKUP, expect_selected, open_tab, row
 from tests.toy_model import toy_model
 
@@ -53,6 +54,8 @@ def test_searches_agree_with_the_kernel(saved):
         r"\.\d\d\.",
         "/^e/",
         "e?bed",
+        "(?i)LM_HEAD",
+        r"\A(?P<first>l)ayers\.1\.",
     ]:
         saved.widgets.get_by_role("searchbox").fill(query)
         expected = totals(frame[match_keys(frame.index, query)])
@@ -72,3 +75,18 @@ def test_clicks_work(saved):
     open_tab(widget, "Footprint")
     widget.get_by_role("slider").fill("50")
     expect(widget.get_by_label("What is left")).to_contain_text("2,766")
+
+
+def test_it_names_its_group_and_looks_without_filtering(browser, tmp_path):
+    with closing(cw.CheckpointExplorer({"model": MODEL, "ema": toy_model(layers=1)}, group="ema")) as explorer:
+        path = explorer.save_html(tmp_path / "ema.html")
+    with closing(visit(browser, path.as_uri())) as saved:
+        widget = saved.widgets
+        expect(widget.locator(".header")).to_contain_text("group: ema")
+        assert saved.page.title().endswith("[ema]")
+        open_tab(widget, "Tensors")
+        row(widget, "embed.weight").click()
+        widget.get_by_label("Search mode").select_option(label="Regex")
+        widget.get_by_role("searchbox").fill("/norm|head/")
+        expect_selected(widget, 2)
+        expect(widget.get_by_label("Inspector", exact=True)).to_contain_text("50 × 8")

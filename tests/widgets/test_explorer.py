@@ -189,3 +189,21 @@ def test_every_tensor_of_the_corpus_can_be_inspected(shared):
                 assert "error" not in ask(tree, f"inspector.{method}", key=key), (case, key)
             inspected += 1
     assert inspected > 100
+
+
+@pytest.mark.parametrize("name", [*VIEWS, "KeyMappingEditor"])
+def test_every_widget_takes_a_group(name):
+    view = getattr(cw, name)({"model": toy_model(), "ema": toy_model(layers=1)}, group="ema")
+    assert (view.checkpoint.group, len(view.selection)) == ("ema", 5)
+
+
+def test_a_bad_option_says_what_is_allowed():
+    tree = cw.ParameterTree(toy_model())
+    panels = len(tree._scope.panels)
+    with pytest.raises(cw.CheckpointError, match="rank_by cannot be 'size'. Give one of 'count', 'nbytes'"):
+        cw.ShapeHistogram(tree, rank_by="size")
+    with pytest.raises(cw.CheckpointError, match="a number from 0 to 1"):
+        cw.Footprint(tree, prune=50)
+    with pytest.raises(cw.CheckpointError, match="True or False"):
+        tree.fold = "no"
+    assert len(tree._scope.panels) == panels

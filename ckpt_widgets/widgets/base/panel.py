@@ -27,6 +27,7 @@ class PanelState:
     name: str
     title: str
     revision: int
+    generation: int
     badge: tuple[str, Tone] | None
     settings: dict[str, object]
     jobs: dict[str, JobStatus]
@@ -39,11 +40,13 @@ class Panel(Options):
     title: ClassVar[str] = ""  # of its tab; a panel without one has no code of its own in the browser
     is_lazy: bool = False  # whether its code is sent only when it is first shown
     follows_filter: ClassVar[bool] = True
+    follows_checkpoint: ClassVar[bool] = True  # if not, its jobs and results outlast the open checkpoint
 
     def __init__(self, scope: Scope) -> None:
         super().__init__()
         self.scope = scope
         self.revision = 0
+        self.generation = 0  # rises when its subject is another, so that the browser draws it from scratch
         self.jobs: dict[str, Job] = {}
         self._threads: list[Job] = []
         self._is_closed = False
@@ -71,7 +74,7 @@ class Panel(Options):
         return ""
 
     def checkpoint_changed(self) -> None:
-        """The scope has opened another group, and the jobs are cancelled: forget what belonged to the last."""
+        """The scope has opened other tensors, and the jobs are cancelled: forget what belonged to the last ones."""
 
     def changed(self) -> None:
         """Make the browser ask this panel's questions again. Safe on any thread."""
@@ -119,15 +122,24 @@ class Panel(Options):
     def state(self) -> PanelState:
         title = self.title if self.is_relevant() else ""
         jobs = {name: job.status() for name, job in self.jobs.items()}
-        return PanelState(self.name, title, self.revision, self.tab_badge(), self.trait_values(sync=True), jobs)
+        return PanelState(
+            self.name, title, self.revision, self.generation, self.tab_badge(), self.trait_values(sync=True), jobs
+        )
 
-    def close(self) -> None:
-        """Stop the jobs and wait for their threads. Call it without the lock, which they need to finish."""
+    def is_busy(self) -> bool:
+        return any(map(Job.is_alive, self._threads))
+
+    def detach(self) -> None:
+        """Leave the scope, and tell the jobs to stop."""
         with self.scope.lock:
             self._is_closed = True
             if self in self.scope.panels:
                 self.scope.panels.remove(self)
         for job in self._threads:
             job.cancel()
+
+    def close(self) -> None:
+        """Stop the jobs and wait for their threads. Call it without the lock, which they need to finish."""
+        self.detach()
         for job in self._threads:
             job.join()

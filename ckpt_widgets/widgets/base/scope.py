@@ -94,16 +94,21 @@ class Scope:
             self._filters_changed()
 
     def open_group(self, group: str) -> None:
+        with self.lock:
+            if group != self.checkpoint.group:
+                self.open(self.checkpoint.groups.get(group) or Checkpoint(self.checkpoint, group))
+
+    def open(self, checkpoint: Checkpoint) -> None:
         with self.batch():
-            if group == self.checkpoint.group:
-                return
-            self.checkpoint = self.checkpoint.groups.get(group) or Checkpoint(self.checkpoint, group)
+            self.checkpoint = checkpoint
             self.filters, self.badges, self._derived = {}, {}, {}
             for panel in self.panels:
-                for job in panel.jobs.values():
-                    job.cancel()
-                panel.jobs = {}
-                panel.checkpoint_changed()
+                if panel.follows_checkpoint:
+                    for job in panel.jobs.values():
+                        job.cancel()
+                    panel.jobs = {}
+                    panel.checkpoint_changed()
+                    panel.generation += 1
                 panel.revision += 1
 
     @contextmanager

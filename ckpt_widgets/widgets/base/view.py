@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import anywidget
 import pandas as pd
@@ -19,6 +19,16 @@ from ckpt_widgets.widgets.base.scope import Scope
 from ckpt_widgets.widgets.base.static import headline, headline_html
 from ckpt_widgets.widgets.base.wire import describe_error, encode
 
+Role = Literal["source", "target", "compare", "base"]
+
+
+@dataclass
+class Choice:
+    """Something that the user may pick, and the name of what it is now: empty for nothing."""
+
+    role: Role
+    current: str
+
 
 @dataclass
 class ViewState:
@@ -28,6 +38,7 @@ class ViewState:
     searchable: bool
     header: HeaderState
     panels: list[PanelState]
+    choices: list[Choice]
 
 
 def as_scope(source: Any, group: str | None = None) -> Scope:
@@ -61,6 +72,7 @@ class View(Options, anywidget.AnyWidget):
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}")
         self._scope, self._is_searchable = panels[0].scope, searchable
         self._header = HeaderPanel(self._scope)
+        self._replaced: list[Panel] = []
         self._panels = {panel.name: panel for panel in (self._header, *panels)}
         # A widget's own trait that is named like a panel's setting stands for it.
         shared = [(panel, name) for panel in panels for name in panel.traits(sync=True) if self.has_trait(name)]
@@ -94,7 +106,7 @@ class View(Options, anywidget.AnyWidget):
         if self._panels:
             with self._scope.lock, suppress(ValueError):
                 self._scope.publishers.remove(self._publish)
-            for panel in self._panels.values():
+            for panel in (*self._panels.values(), *self._replaced):
                 panel.close()
         super().close()
 
@@ -115,9 +127,21 @@ class View(Options, anywidget.AnyWidget):
         """The panels that are worked out before the widget shows, for its first screen and its static summary."""
         return self._panels.values()
 
+    def _choices(self) -> list[Choice]:
+        return []
+
+    def _put(self, panel: Panel) -> None:
+        """Add a panel, or put it in the place of the one of its name. Call it under the lock."""
+        if old := self._panels.get(panel.name):
+            old.detach()
+            self._replaced = [*filter(Panel.is_busy, self._replaced), old]
+        panel.revision += old.revision + 1 if old else 0
+        panel.generation = old.generation + 1 if old else 1
+        self._panels = self._panels | {panel.name: panel}
+
     def _describe(self, version: int) -> dict[str, Any]:
         panels = [panel.state() for panel in self._panels.values()]
-        return encode(ViewState(version, self._is_searchable, self._header.describe(), panels), [])
+        return encode(ViewState(version, self._is_searchable, self._header.describe(), panels, self._choices()), [])
 
     def _publish(self) -> None:
         version = self._state["version"]
