@@ -11,7 +11,6 @@ from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents
-from ckpt_widgets.formats.tree import is_module
 from ckpt_widgets.model.adapter_names import is_factor
 from ckpt_widgets.widgets.base import Panel, Scope, View, as_scope
 from ckpt_widgets.widgets.base.view import Choice, Role
@@ -130,9 +129,7 @@ class CheckpointExplorer(View):
         with self._scope.batch():
             if role == "source":
                 self._has_source = True
-                self._scope.open(checkpoint)
-                if is_module(picked):
-                    self._editor.set_source(picked)
+                self._scope.open(checkpoint, picked)
             elif role == "target":
                 self._editor.set_target(picked)
                 self._editor.generation += 1

@@ -24,7 +24,7 @@ def go_to(inspector, index):
 
 def test_lone_nans_are_named_shown_and_reached(notebook):
     inspector = inspect(notebook, "values = np.ones((3001, 1500), 'f4'); values[[1234, 3000], [777, 1]] = np.nan")
-    expect(inspector.get_by_role("alert")).to_contain_text("2 NaN, at [1234, 777], [3000, 1].")
+    expect(inspector.get_by_role("alert").first).to_contain_text("2 NaN, at [1234, 777], [3000, 1].")
     canvas = inspector.locator("canvas")
     notebook.page.wait_for_function(f"(canvas) => ({_MAGENTA_PIXELS})(canvas) > 30", arg=canvas.element_handle())
     for button, element in (("Go to the first", "[1234, 777] = NaN"), ("Next", "[3000, 1] = NaN")):

@@ -200,7 +200,7 @@ def test_every_widget_takes_a_group(name):
 def test_a_bad_option_says_what_is_allowed():
     tree = cw.ParameterTree(toy_model())
     panels = len(tree._scope.panels)
-    with pytest.raises(cw.CheckpointError, match="rank_by cannot be 'size'. Give one of 'count', 'nbytes'"):
+    with pytest.raises(cw.CheckpointError, match=r"rank_by cannot be 'size'\. Give one of 'count', 'nbytes'"):
         cw.ShapeHistogram(tree, rank_by="size")
     with pytest.raises(cw.CheckpointError, match="a number from 0 to 1"):
         cw.Footprint(tree, prune=50)

@@ -1,5 +1,6 @@
 """What linked views share: the open checkpoint, the filters on it, and the badges on its tensors."""
 
+import os
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.formats.contents import Contents
 from ckpt_widgets.widgets.base.wire import Tone
 
 if TYPE_CHECKING:
@@ -38,8 +40,9 @@ class Filter:
 class Scope:
     """The selection is the tensors that pass every filter. Each filter has a facet's name, such as "dtype"."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, source: Any = None) -> None:
         self.checkpoint = checkpoint
+        self.live = _live(source)  # the model or state_dict that `checkpoint` was read from, if it was
         self.lock = threading.RLock()
         self.panels: list[Panel] = []
         self.publishers: list[Callable[[], None]] = []
@@ -96,11 +99,16 @@ class Scope:
     def open_group(self, group: str) -> None:
         with self.lock:
             if group != self.checkpoint.group:
-                self.open(self.checkpoint.groups.get(group) or Checkpoint(self.checkpoint, group))
+                self.open(self.checkpoint.groups.get(group) or Checkpoint(self.checkpoint, group), self.live)
 
-    def open(self, checkpoint: Checkpoint) -> None:
+    def reopen(self) -> None:
+        """A live model gets new tensors from `.half()` or `.to()`, while the records still point at the old ones."""
+        if self.live is not None:
+            self.open(Checkpoint(self.live, self.checkpoint.group), self.live)
+
+    def open(self, checkpoint: Checkpoint, source: Any = None) -> None:
         with self.batch():
-            self.checkpoint = checkpoint
+            self.checkpoint, self.live = checkpoint, _live(source)
             self.filters, self.badges, self._derived = {}, {}, {}
             for panel in self.panels:
                 if panel.follows_checkpoint:
@@ -147,3 +155,7 @@ class Scope:
         if len(self._derived) > _MAX_DERIVED:
             del self._derived[next(iter(self._derived))]
         return result
+
+
+def _live(source: Any) -> Any:
+    return None if isinstance(source, str | bytes | os.PathLike | Checkpoint | Contents) else source

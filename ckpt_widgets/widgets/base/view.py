@@ -44,7 +44,7 @@ class ViewState:
 def as_scope(source: Any, group: str | None = None) -> Scope:
     """Another widget's scope, which links the two, or a new one on any source that `Checkpoint` takes."""
     if not isinstance(source, View):
-        return Scope(as_checkpoint(source) if group is None else Checkpoint(source, group))
+        return Scope(as_checkpoint(source) if group is None else Checkpoint(source, group), source)
     if group is not None:
         source._scope.open_group(group)
     return source._scope
