@@ -20,7 +20,7 @@ _KEYS_OF_GPT_OSS = ("gate_up_proj_bias", "gate_up_proj_blocks", "mlp1_weight")
 _PAIRED_ROTARY = re.compile(r"(^|\.)w[qk]$")
 _HALVED_ROTARY = re.compile(r"(^|\.)[qk]_proj$")
 _USUAL_HEAD_SIZES = (64, 128, 80, 96, 32, 256, 16, 8)
-_FEWEST_HEADS = 4
+_FEWEST_HEADS, _MOST_HEADS = 4, 256
 _ROWS_OF_A_LARGE_MODEL = 2048  # from here on, heads of 128 are commoner than heads of 64
 
 
@@ -68,6 +68,12 @@ def usual_head_counts(rows: int) -> list[int]:
     """The numbers of heads that a projection of so many rows tends to have, the likeliest first."""
     sizes = (128, *_USUAL_HEAD_SIZES) if rows >= _ROWS_OF_A_LARGE_MODEL else _USUAL_HEAD_SIZES
     return [rows // size for size in dict.fromkeys(sizes) if rows and rows % size == 0]
+
+
+def possible_head_counts(rows: int, config: Config) -> list[int]:
+    """Every number of groups above 1 that divides the rows: the stated ones, the usual ones, and then the rest."""
+    counts = dict.fromkeys([*head_counts(config), *usual_head_counts(rows), *range(2, min(rows // 2, _MOST_HEADS) + 1)])
+    return [count for count in counts if count > 1 and rows % count == 0]
 
 
 def spelled_order(name: str) -> list[str]:
