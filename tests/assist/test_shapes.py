@@ -4,9 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckpt_widgets.assist.shapes import shape_fixes, shape_hint
-from ckpt_widgets.plan.planner import Planner
+from ckpt_widgets.plan.plan import Plan
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 4, 5, 8]), max_size=4).map(tuple)
+
+
+def text(fix):
+    return " | ".join(map(str, fix.ops))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +34,7 @@ shapes = st.lists(st.sampled_from([1, 2, 3, 4, 5, 8]), max_size=4).map(tuple)
 )
 def test_the_likeliest_fix_comes_first(shape, target, kind, op):
     first = shape_fixes(shape, target)[0]
-    assert (first.kind, first.op) == (kind, op)
+    assert (first.kind, "" if first.needs_other_keys else text(first)) == (kind, op)
     assert kind in shape_hint(shape, target)
 
 
@@ -46,8 +50,8 @@ def test_many_axes_of_one_size_give_few_fixes():
 @given(st.data(), shapes)
 def test_every_op_offered_gives_the_target_shape(data, shape):
     target = tuple(data.draw(st.permutations(shape) | shapes))
-    planner = Planner({"w": np.zeros(shape)}, {"w": np.zeros(target)})
+    plan = Plan({"w": np.zeros(shape)}, {"w": np.zeros(target)})
     fixes = shape_fixes(shape, target)
     assert fixes or shape == target or np.prod(shape) != np.prod(target)
     for fix in fixes:
-        assert not fix.op or planner.plan(f"w | {fix.op}").counts["ok"] == 1, fix
+        assert fix.needs_other_keys or plan.with_rules(f"w | {text(fix)}").counts["ok"] == 1, fix

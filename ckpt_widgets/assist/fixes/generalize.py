@@ -1,115 +1,123 @@
-"""From one pair of keys to the rule for all their siblings. The planner judges every candidate."""
+"""From a pairing of keys to the rule for all their siblings. The planner judges every candidate."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ckpt_widgets.assist.fixes.pairing import Pairing, pair_keys, skeleton
+from ckpt_widgets.assist.fixes.pairing import Family, Pairing, pairings
+from ckpt_widgets.assist.shapes.solver import Ops
+from ckpt_widgets.assist.writing.drafts import Draft, columns_in, is_bare_number
+from ckpt_widgets.assist.writing.names import shared_length
+from ckpt_widgets.assist.writing.trees import rule_of
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.plan.plan import Plan
-from ckpt_widgets.rules.syntax import RuleError
+from ckpt_widgets.model.templates import fold_digits
+from ckpt_widgets.plan.plan import FITTING, Plan
+from ckpt_widgets.rules import Rule, RuleError, print_rule, print_rules
+from ckpt_widgets.rules.proposal import appended as appended  # until the editor has moved
 
-_BARE_NUMBER = re.compile(r"[0-9]+|\{\w+\}")
-
-FINE = ("ok", "dtype_mismatch")
 LOOSE = ("unexpected", "shape_mismatch")  # tensors that have no place yet
 UNFILLED = ("missing", "shape_mismatch")  # places that have no tensor yet
 
 
-def appended(text: str, lines: str) -> str:
-    return text + ("\n" if text and not text.endswith("\n") else "") + lines + "\n"
-
-
 class Trial:
-    """A plan with one more rule at its end."""
+    """A plan with more rules at its end. If they cannot run, it stays as it was."""
 
-    def __init__(self, before: Plan, rule: str) -> None:
-        text = appended(before.text, rule)
-        self.rule, self.line = rule, text.count("\n")
-        self.before, self.after = before, before.planner.plan(text, wait=False)
-        self.matches = self.after.matches[self.line]
-        self.touched = [row for row in self.after.folded if self.line in row.rules]
+    def __init__(self, before: Plan, rules: Sequence[Rule]) -> None:
+        self.before, self.rules, self.text = before, rules, "\n".join(map(print_rule, rules))
+        try:
+            self.after = before.with_rules(print_rules(rules, after=before.text), wait=False)
+        except RuleError:
+            self.after = before
+        self.lines = set(self.after.rules) - set(before.rules)
+        self.matches = sum(self.after.matches[line] for line in self.lines)
 
     @property
-    def merit(self) -> tuple[int, int]:
-        """More target keys reached, then more of them with the right shape."""
-        counts = self.after.counts
-        return -counts["missing"], sum(counts[status] for status in FINE)
+    def merit(self) -> tuple[int, int, int]:
+        """More target keys reached, then more of them with the right shape, then fewer keys touched."""
+        return -self.after.counts["missing"], self.after.coverage[0], -self.matches
 
     @property
     def does_harm(self) -> bool:
-        """Whether it empties or spoils a target key that was fine, or adds an error."""
-        grew = any(self.after.counts[status] > self.before.counts[status] for status in ("error", "collision"))
-        return grew or bool(_fine_templates(self.before) - _fine_templates(self.after))
+        return does_harm(self.before, self.after)
+
+    @property
+    def fills_a_gap(self) -> bool:
+        before, after = self.before, self.after
+        is_better = after.counts["missing"] < before.counts["missing"] or after.coverage > before.coverage
+        return is_better and not self.does_harm
 
 
-def try_rule(plan: Plan, rule: str) -> Trial | None:
-    try:
-        return Trial(plan, rule)
-    except RuleError:  # a shortened pattern that lost a capture which the rest of the line needs
-        return None
+def does_harm(before: Plan, after: Plan) -> bool:
+    """Whether a target key that was fine is empty or spoilt, or there is a new error."""
+    grew = any(after.counts[status] > before.counts[status] for status in ("error", "collision"))
+    return grew or bool(_fine_templates(before) - _fine_templates(after))
 
 
-def sibling_shapes(plan: Plan, key: str, statuses: tuple[str, ...], *, of_target: bool) -> dict[str, Shape]:
-    """The keys of these statuses that differ from `key` in their numbers alone."""
-    wanted = skeleton(key)
-    return {
-        sibling: (row.target_shape if of_target else row.shape) or ()
-        for row in plan.folded
-        if row.status in statuses and skeleton(row.example) == wanted
-        for sibling in plan.keys(row.rows)
-    }
-
-
-def pairing_in(plan: Plan, source_key: str, target_key: str) -> Pairing:
+def pairings_in(plan: Plan, source_key: str, target_key: str, *, families: bool = False) -> list[Pairing]:
     """`source_key` is a key as the rules so far have left it."""
-    sources = sibling_shapes(plan, source_key, LOOSE, of_target=False)
-    targets = sibling_shapes(plan, target_key, UNFILLED, of_target=True)
-    for key, unmatched in ((source_key, sources), (target_key, targets)):
-        if key not in unmatched:
-            raise CheckpointError(f"{key} is no longer unmatched. Pick the two keys again.")
-    return pair_keys(source_key, target_key, sources, targets)
+    sources, targets = _siblings(plan, source_key, of_target=False), _siblings(plan, target_key, of_target=True)
+    return pairings(Family(source_key, sources, is_folded=families), Family(target_key, targets, is_folded=families))
 
 
-def general_rule(plan: Plan, pairing: Pairing, ops: str = "") -> Trial:
-    """The pairing as a rule: as wide as fills more of the target, and as short as touches no further key."""
-    pattern, template = pairing.pattern, pairing.template
-    tail = (f" | where {' and '.join(pairing.conditions)}" if pairing.conditions else "") + (ops and f" | {ops}")
-    exact = Trial(plan, f"^{'.'.join(pattern)}$ -> {'.'.join(template)}{tail}")
-    if exact.does_harm and pairing.bounds:
-        return general_rule(plan, replace(pairing, conditions=pairing.bounds, bounds=()), ops)
-    best, kept = exact, (pattern, template, "$")
-    for start, new_start in _without_shared_end(pattern, template):
-        trial = try_rule(plan, f"^{'.'.join(start)} -> {'.'.join(new_start)}".rstrip() + tail)
-        if trial and not trial.does_harm and (trial.merit, -trial.matches) >= (best.merit, -best.matches):
-            best, kept = trial, (start, new_start, "")
+def general_rules(plan: Plan, pairing: Pairing, ops: Ops = (), edit: Callable[[Draft], Draft] = replace) -> Trial:
+    """The pairing as rules, each with `ops`. `edit` changes each draft first."""
+    for bounded in (False, True):
+        rules: list[Rule] = []
+        for draft in pairing.drafts(bounded=bounded):
+            rules += _general_rule(Trial(plan, rules).after if rules else plan, edit(draft), ops).rules
+        if not (trial := Trial(plan, rules)).does_harm:
+            break
+    return trial
+
+
+def _general_rule(plan: Plan, exact: Draft, ops: Ops) -> Trial:
+    """As wide as fills more of the target, and as short as touches no further key."""
+    best, widest = Trial(plan, [rule_of([exact], ops)]), exact
+    for draft in filter(_is_complete, _without_shared_end(exact)):
+        trial = Trial(plan, [rule_of([draft], ops)])
+        if trial.matches and trial.merit >= best.merit and not trial.does_harm:
+            best, widest = trial, draft
     # Never wider at the front: an encoder's `norm2` and a decoder's often go to different places of one shape.
-    pattern, template, end = kept
-    for cut in reversed(range(min(_shared_start(pattern, template) + 1, len(pattern), len(template)))):
-        if _BARE_NUMBER.fullmatch(pattern[cut]):
-            continue  # a pattern that starts with a bare number says nothing to its reader
-        for anchor in dict.fromkeys(["", end]):
-            trial = try_rule(plan, f"{'.'.join(pattern[cut:])}{anchor} -> {'.'.join(template[cut:])}{tail}")
-            if trial and (trial.matches, trial.after.counts) == (best.matches, best.after.counts):
-                return trial
+    for draft in filter(_is_complete, _without_shared_start(widest)):
+        trial = Trial(plan, [rule_of([draft], ops)])
+        if trial.matches == best.matches and trial.after.counts == best.after.counts:
+            return trial
     return best
 
 
-def _without_shared_end(pattern: tuple[str, ...], template: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], ...]]:
-    for cut in range(1, _shared_start(pattern[::-1], template[::-1]) + 1):
-        yield pattern[:-cut], template[:-cut]
+def _without_shared_end(draft: Draft) -> Iterator[Draft]:
+    for cut in range(1, shared_length([draft.pattern[::-1], draft.template[::-1]]) + 1):
+        yield replace(draft, pattern=draft.pattern[:-cut], template=draft.template[:-cut], at_end=False)
 
 
-def _shared_start(first: tuple[str, ...], second: tuple[str, ...]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((position for position, (own, other) in pairs if own != other), min(len(first), len(second)))
+def _without_shared_start(draft: Draft) -> Iterator[Draft]:
+    """The shortest first. A pattern that starts with a bare number says nothing to its reader."""
+    pattern, template = draft.pattern, draft.template
+    for cut in reversed(range(min(shared_length([pattern, template]) + 1, len(pattern), len(template)))):
+        for at_end in () if is_bare_number(pattern[cut]) else dict.fromkeys([False, draft.at_end]):
+            yield replace(draft, pattern=pattern[cut:], template=template[cut:], at_start=False, at_end=at_end)
+
+
+def _is_complete(draft: Draft) -> bool:
+    """Whether it still captures each number that it reads."""
+    return {*columns_in(draft.template), *(limit.subject for limit in draft.limits)} <= set(draft.captures)
+
+
+def _siblings(plan: Plan, key: str, *, of_target: bool) -> dict[str, Shape]:
+    """The unmatched keys of one side that differ from `key` in their numbers alone."""
+    statuses, wanted, found = UNFILLED if of_target else LOOSE, fold_digits(key), dict[str, Shape]()
+    for row in plan.folded:
+        if row.status in statuses and fold_digits(row.example) == wanted:
+            found.update(dict.fromkeys(row.keys(), (row.target_shape if of_target else row.shape) or ()))
+    if key not in found:
+        raise CheckpointError(f"{key} is no longer unmatched. Pick the two keys again.")
+    return found
 
 
 def _fine_templates(plan: Plan) -> Counter[str]:
     counts: Counter[str] = Counter()
     for row in plan.folded:
-        if row.status in FINE:
-            counts[skeleton(row.example)] += row.count
+        if row.status in FITTING:
+            counts[fold_digits(row.example)] += row.count
     return counts

@@ -1,130 +1,180 @@
-"""Which numbers of one key stand for which numbers of another, judged by the keys around them."""
+"""Which numbers of one family of keys stand for which numbers of another."""
 
-import random
-import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations, islice, product
+from typing import NamedTuple
 
-from ckpt_widgets.core.keys import is_number
+import numpy as np
+
+from ckpt_widgets.assist import formulas
+from ckpt_widgets.assist.writing.drafts import Draft, with_formulas
+from ckpt_widgets.assist.writing.names import PLAIN_NUMBER, numbers_of
+from ckpt_widgets.core.keys import format_ranges, is_number
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.rules.writing import number_names, quote
+from ckpt_widgets.model.templates import fold_digits
 
-_DIGITS = re.compile(r"([0-9]{1,18})")
-_MAX_SAMPLE = 1000
-_MAX_READINGS = 500
+_MOST_UNTHINNED, _KEPT_AT_EACH_END = 1000, 6
+_MOST_READINGS = 2000
+_MOST_CHOICES = 12  # of one number, and of pairings
+_MOST_LINES = 8
 
 Numbers = tuple[int, ...]
+Pairs = dict[Numbers, Numbers]
+
+
+class Family:
+    """A picked key, and the unmatched keys that differ from it in their numbers alone.
+
+    If it `is_folded`, the pick is every key that has its numbers inside names, such as the 2 of `bn2`.
+    """
+
+    def __init__(self, key: str, shapes: Mapping[str, Shape], *, is_folded: bool) -> None:
+        self.name, self.shape = tuple(key.split(".")), shapes[key]
+        self.numbers: Numbers = tuple(numbers_of([self.name])[0].tolist())
+        words = PLAIN_NUMBER.split(key)
+        self.keys = {
+            tuple(map(int, PLAIN_NUMBER.findall(other))): other
+            for other, shape in shapes.items()
+            if len(shape) == len(self.shape) and PLAIN_NUMBER.split(other) == words
+        }
+        self.shapes = {numbers: shapes[other] for numbers, other in self.keys.items()}
+        self.values = [sorted(set(column)) for column in zip(*self.keys, strict=True)]
+        self.varying = [slot for slot, values in enumerate(self.values) if len(values) > 1]
+        self.is_whole = [is_number(segment) for segment in self.name for _ in PLAIN_NUMBER.findall(segment)]
+        self.open = [slot for slot in self.varying if is_folded and self.is_whole[slot]]  # those that were not picked
+        self.picked = {each for each in self.keys if self._closed(each) == self._closed(self.numbers)}
+
+    @cached_property
+    def sample(self) -> list[Numbers]:
+        """Of a large family, the keys near its ends and near the pick."""
+        if len(self.keys) <= _MOST_UNTHINNED:
+            return sorted(self.keys)
+        kept = [
+            {*values[:_KEPT_AT_EACH_END], *values[-_KEPT_AT_EACH_END:], number - 1, number, number + 1}
+            for values, number in zip(self.values, self.numbers, strict=True)
+        ]
+        return sorted(each for each in self.keys if all(map(set.__contains__, kept, each)))
+
+    def choices(self, slot: int) -> list[int]:
+        """What a number may be where a rule writes it out."""
+        return self.values[slot][:_MOST_CHOICES] if slot in self.open else [self.numbers[slot]]
+
+    def label(self, members: list[Numbers]) -> str:
+        """`layer1.(0–2).bn2`, for some of its keys."""
+        ranges = iter([format_ranges(column) for column in zip(*members, strict=True)])
+        layer = ".".join(self.name[:-1] if self.name[-1].isalpha() and self.name[1:] else self.name)
+        return PLAIN_NUMBER.sub(lambda _: text if (text := next(ranges)).isdigit() else f"({text})", layer)
+
+    def _closed(self, numbers: Numbers) -> list[int]:
+        return [number for slot, number in enumerate(numbers) if slot not in self.open]
 
 
 @dataclass(frozen=True)
 class Pairing:
-    """Two whole keys as segments of rule text, with captures for the numbers that go together."""
+    """One way to pair two families."""
 
-    pattern: tuple[str, ...]
-    template: tuple[str, ...]
-    conditions: tuple[str, ...] = ()
-    bounds: tuple[str, ...] = ()  # stricter ones, for where other keys of the same form are matched already
+    source: Family
+    target: Family
+    pairs: Pairs
+
+    @property
+    def picked(self) -> Pairs:
+        return {ours: theirs for ours, theirs in self.pairs.items() if ours in self.source.picked}
+
+    @property
+    def label(self) -> str:
+        return f"{self.source.label(list(self.picked))} → {self.target.label(list(self.picked.values()))}"
+
+    def drafts(self, *, bounded: bool = False) -> list[Draft]:
+        """Rules from whole keys to whole keys, each kept off the siblings that it would send nowhere.
+
+        `bounded` keeps them off all other numbers too, for where keys of the same form are matched already.
+        """
+        sources, targets = (np.array(list(side), np.int64) for side in (self.pairs, self.pairs.values()))
+        found = formulas.pieces(sources, targets)
+        return [self._draft(sources[rows], targets[rows], bounded) for rows in found if len(found) <= _MOST_LINES]
+
+    def _draft(self, sources: np.ndarray, targets: np.ndarray, bounded: bool) -> Draft:
+        own = formulas.captured(sources)
+        template = with_formulas(self.target.name, formulas.fit(sources, targets) or [])
+        draft = Draft(with_formulas(self.source.name, own), template, at_start=True, at_end=True)
+        written = {slot: each.offset for slot, each in enumerate(own) if not each.terms}
+        matched = [each for each in self.source.keys if all(each[slot] == written[slot] for slot in written)]
+        limits = []
+        for slot in draft.captures:
+            reached = sources[:, slot].tolist()
+            barred = {each[slot] for each in matched}
+            if bounded:
+                barred |= set(range(max(min(reached) - 1, 0), min(reached))) | {max(reached) + 1}
+            if any(each.divisor > 1 and each.terms[0].column == slot for each in draft.arithmetic):
+                barred.add(min(reached) + 1)  # it would land on the same key
+            if barred := barred.difference(reached):
+                ways = formulas.limits(slot, reached)
+                limits.append(next(way for way in ways if not any(number in way.allowed for number in barred)))
+        return replace(draft, limits=tuple(limits))
 
 
-@dataclass(frozen=True)
-class _Link:
-    """A target number as `source * times // over + plus`."""
+class _Link(NamedTuple):
+    """How a number of the target follows from one of the source."""
 
     slot: int
-    plus: int
-    times: int = 1
-    over: int = 1
-    is_onto: bool = True  # whether it takes the source's values to exactly the target's
-
-    def apply(self, number: int) -> int:
-        return number * self.times // self.over + self.plus
-
-    def text(self, name: str) -> str:
-        scaled = f"{self.times}*{name}" if self.times > 1 else f"{name}//{self.over}" if self.over > 1 else name
-        return f"{{{scaled}{self.plus:+}}}" if self.plus else f"{{{scaled}}}"
+    table: Mapping[int, int]
+    oddity: int  # how much speaks against it
+    is_reversed: bool = False
 
 
-_Reading = tuple[_Link | None, ...]  # one for each number of the target key; None where it stays as it is
+class _Reading(NamedTuple):
+    links: tuple[_Link | int, ...]  # for each number of the target: a link, or the number itself
+    fixed: Mapping[int, int]  # the numbers of the source that no link reads
 
 
-class _Family:
-    """A key and those that differ from it in their numbers alone."""
+class _Merit(NamedTuple):
+    """Compared field by field."""
 
-    def __init__(self, key: str, shapes: Mapping[str, Shape]) -> None:
-        self.key, self.shape = key, shapes[key]
-        self.numbers = numbers_in(key)
-        words = _DIGITS.split(key)[::2]
-        self.members = {
-            tuple(map(int, parts[1::2])): shape
-            for other, shape in shapes.items()
-            if len(shape) == len(self.shape) and (parts := _DIGITS.split(other))[::2] == words
-        }
-        self.values = [sorted(set(column)) for column in zip(*self.members, strict=True)]
-        self.varying = [slot for slot, values in enumerate(self.values) if len(values) > 1]
-        self.is_whole = [is_number(segment) for segment in key.split(".") for _ in _DIGITS.findall(segment)]
+    fit: tuple[int, bool, bool]  # how many picked keys it pairs; none in reverse; a whole run filled
+    siblings: int
+    simplicity: tuple[int, int, int]  # how few links cross, how few there are, and how plain
 
-    def written(self, captures: Mapping[int, str]) -> tuple[str, ...]:
-        """The key's segments, with some of its numbers replaced."""
-        slots = iter(range(len(self.numbers)))
-        segments = []
-        for segment in self.key.split("."):
-            text = literal = ""
-            for position, part in enumerate(_DIGITS.split(segment)):
-                if position % 2 and (capture := captures.get(next(slots))):
-                    text, literal = text + (literal and quote(literal)) + capture, ""
-                else:
-                    literal += part
-            segments.append(text + (quote(literal) if literal or not text else ""))
-        return tuple(segments)
+    def rivals(self, best: "_Merit") -> bool:
+        """Whether only the user can tell the two apart."""
+        return self.fit == best.fit and self.simplicity[0] >= best.simplicity[0]
 
 
-def numbers_in(key: str) -> Numbers:
-    return tuple(map(int, _DIGITS.findall(key)))
+def pairings(source: Family, target: Family) -> list[Pairing]:
+    """The readings that pair most of the picked keys, the likeliest first. Each takes along the most siblings."""
+    our_sizes = {_sizes(source.shapes[each]) for each in source.picked}
+    their_sizes = {_sizes(target.shapes[each]) for each in target.picked}
+    # Shapes can judge only if the keys need no more than a rename or a transpose.
+    by_size = _sizes(source.shape) == _sizes(target.shape) or our_sizes <= their_sizes or their_sizes <= our_sizes
+    best: dict[frozenset[tuple[Numbers, Numbers]], tuple[_Merit, _Reading]] = {}
+    for reading in islice(_readings(source, target), _MOST_READINGS):
+        pairs = _landed(reading, source.sample, source, target, by_size)
+        picked = {ours: theirs for ours, theirs in pairs.items() if ours in source.picked}
+        if picked and target.picked.issuperset(picked.values()):
+            merit, same = _merit(reading, picked, len(pairs), target), frozenset(picked.items())
+            if same not in best or merit > best[same][0]:
+                best[same] = merit, reading
+    ranked = sorted(best.values(), key=lambda item: item[0], reverse=True)
+    rivals = [reading for merit, reading in ranked[:_MOST_CHOICES] if merit.rivals(ranked[0][0])]
+    found = [_landed(reading, sorted(source.keys), source, target, by_size) for reading in rivals]
+    if flat := _in_order(source, target, found):
+        found = [flat]
+    return [Pairing(source, target, pairs) for pairs in found]
 
 
-@lru_cache(maxsize=8192)
-def skeleton(key: str) -> str:
-    """The key without its numbers, those inside names too."""
-    return _DIGITS.sub("#", key)
+def _readings(source: Family, target: Family) -> Iterator[_Reading]:
+    choices = [[*_links(source, target, slot), *target.choices(slot)] for slot in range(len(target.numbers))]
+    for links in product(*choices):
+        read = [link.slot for link in links if isinstance(link, _Link)]
+        if len(read) == len(set(read)):
+            unread = [slot for slot in source.varying if slot not in read]
+            for numbers in product(*map(source.choices, unread)):
+                yield _Reading(links, dict(zip(unread, numbers, strict=True)))
 
 
-def pair_keys(source_key: str, target_key: str, sources: Mapping[str, Shape], targets: Mapping[str, Shape]) -> Pairing:
-    """The reading that takes `source_key` to `target_key`, and most of its siblings to theirs."""
-    source, target = _Family(source_key, sources), _Family(target_key, targets)
-    members = list(source.members)
-    sample = members if len(members) <= _MAX_SAMPLE else random.Random(0).sample(members, _MAX_SAMPLE)
-
-    def merit(reading: _Reading) -> tuple[int, ...]:
-        links = [(slot, link) for slot, link in enumerate(reading) if link]
-        crossings = sum(first.slot > second.slot for (_, first), (_, second) in combinations(links, 2))
-        oddities = sum((link.plus != 0) + (source.is_whole[link.slot] != target.is_whole[slot]) for slot, link in links)
-        return len(_landed(reading, sample, source, target)), -crossings, -len(links), -oddities
-
-    reading = max(islice(_readings(source, target), _MAX_READINGS), key=merit)
-    links = sorted(filter(None, reading), key=lambda link: link.slot)
-    names = {link.slot: name for link, name in zip(links, number_names(), strict=False)}
-    landed = _landed(reading, members, source, target)
-    return Pairing(
-        source.written({slot: f"{{{name}}}" for slot, name in names.items()}),
-        target.written({slot: link.text(names[link.slot]) for slot, link in enumerate(reading) if link}),
-        *(
-            tuple(each for link in links for each in _conditions(link, names[link.slot], landed, source, strict=strict))
-            for strict in (False, True)
-        ),
-    )
-
-
-def _readings(source: _Family, target: _Family) -> Iterator[_Reading]:
-    choices = [[None, *_links(source, target, slot)] for slot in range(len(target.numbers))]
-    for reading in product(*choices):
-        slots = [link.slot for link in reading if link]
-        if len(slots) == len(set(slots)):
-            yield reading
-
-
-def _links(source: _Family, target: _Family, slot: int) -> Iterator[_Link]:
+def _links(source: Family, target: Family, slot: int) -> Iterator[_Link]:
     if slot not in target.varying:
         return
     wanted, number = target.values[slot], target.numbers[slot]
@@ -132,37 +182,52 @@ def _links(source: _Family, target: _Family, slot: int) -> Iterator[_Link]:
     may_be_partial = slot == target.varying[-1] or len(source.varying) >= len(target.varying)
     for own in source.varying:
         values, given = source.values[own], source.numbers[own]
-        step, wanted_step = values[1] - values[0], wanted[1] - wanted[0]
-        times, over = max(wanted_step // step, 1), max(step // wanted_step, 1)
-        link = _Link(own, number - given * times // over, times, over)
-        if [link.apply(value) for value in values] == wanted:
-            yield link
-        # A number in a name (`w1`, `norm2`) is more often a role than a position, so one pair proves no shift of it.
-        elif may_be_partial and (number == given or (source.is_whole[own] and target.is_whole[slot])):
-            yield _Link(own, number - given, is_onto=False)
+        is_open, are_whole = own in source.open or slot in target.open, source.is_whole[own] and target.is_whole[slot]
+        tables = [dict(zip(values, wanted, strict=True))] if len(values) == len(wanted) else []
+        if may_be_partial and not (is_open and tables):
+            shifts = [0, wanted[0] - values[0], wanted[-1] - values[-1]] if is_open else [number - given]
+            # A number in a name (`w1`, `norm2`) is more often a role than a position, so no pick proves a shift of it.
+            tables += [{each: each + by for each in values} for by in dict.fromkeys(shifts) if are_whole or not by]
+        unlike = int(source.is_whole[own] != target.is_whole[slot])
+        yield from (_Link(own, table, unlike + (table[values[0]] != values[0])) for table in tables)
+        if is_open and len(values) == len(wanted):
+            yield _Link(own, dict(zip(values, wanted[::-1], strict=True)), unlike, is_reversed=True)
 
 
-def _landed(reading: _Reading, members: list[Numbers], source: _Family, target: _Family) -> list[Numbers]:
-    """The members that the reading takes to a target key, of a shape that fits as well as the picked one's."""
-    fixed = set(range(len(source.numbers))) - {link.slot for link in reading if link}
-    sizes_count = sorted(source.shape) == sorted(target.shape)
-    landed = []
-    for member in members:
-        if any(member[slot] != source.numbers[slot] for slot in fixed):
-            continue
-        image = (link.apply(member[link.slot]) if link else target.numbers[slot] for slot, link in enumerate(reading))
-        shape = target.members.get(tuple(image))
-        if shape is not None and (not sizes_count or sorted(shape) == sorted(source.members[member])):
-            landed.append(member)
-    return landed
+def _landed(reading: _Reading, members: list[Numbers], source: Family, target: Family, by_size: bool) -> Pairs:
+    """The members that the reading takes to a key of the target."""
+    pairs = {}
+    for slot, number in reading.fixed.items():
+        members = [each for each in members if each[slot] == number]
+    for each in members:
+        image = tuple([link.table[each[link.slot]] if isinstance(link, _Link) else link for link in reading.links])
+        if image in target.shapes and (not by_size or _sizes(target.shapes[image]) == _sizes(source.shapes[each])):
+            pairs[each] = image
+    return pairs
 
 
-def _conditions(link: _Link, name: str, landed: list[Numbers], source: _Family, *, strict: bool) -> Iterator[str]:
-    """Keeps the rule off the siblings that it would send nowhere."""
-    if link.over > 1:
-        yield f"{name}%{link.over}={source.numbers[link.slot] % link.over}"
-    reached, values = [member[link.slot] for member in landed], source.values[link.slot]
-    if strict or (not link.is_onto and min(reached) > values[0]):
-        yield f"{name}>={min(reached)}"
-    if strict or (not link.is_onto and max(reached) < values[-1]):
-        yield f"{name}<={max(reached)}"
+def _merit(reading: _Reading, picked: Pairs, siblings: int, target: Family) -> _Merit:
+    links = [link for link in reading.links if isinstance(link, _Link)]
+    crossed = sum(first.slot > second.slot for first, second in combinations(links, 2))
+    images = np.array(list(picked.values())).reshape(len(picked), -1)
+    same = [at for at, column in enumerate(images.T) if column.min() == column.max()]
+    run = sum(all(each[at] == images[0, at] for at in same) for each in target.sample)
+    is_straight = not any(link.is_reversed for link in links)
+    fit = len(picked), is_straight, run == len(picked)
+    return _Merit(fit, siblings, (-crossed, -len(links), -sum(link.oddity for link in links)))
+
+
+def _in_order(source: Family, target: Family, found: list[Pairs]) -> Pairs:
+    """One list against stages: the first key with the first, and so on, if that alone pairs them all."""
+    ours, theirs = sorted(source.picked), sorted(target.picked)
+    if len(ours) != len(theirs) or any(pairs.keys() >= source.picked for pairs in found):
+        return {}
+    is_fitting = [_sizes(source.shapes[each]) for each in ours] == [_sizes(target.shapes[each]) for each in theirs]
+    return dict(zip(ours, theirs, strict=True)) if is_fitting else {}
+
+
+def _sizes(shape: Shape) -> Shape:
+    return tuple(sorted(shape))
+
+
+skeleton = fold_digits  # until the editor has moved

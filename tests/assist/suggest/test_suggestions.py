@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import ckpt_widgets as cw
-from ckpt_widgets.assist.suggest import alternatives, alternatives_for_keys, suggestions
+from ckpt_widgets.assist.suggest import alternatives, suggestions
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckpt_widgets.CheckpointWarning")
 
@@ -57,18 +57,20 @@ def test_a_typed_collision_does_not_stop_the_rest(pair):
 
 def test_each_suggestion_has_its_evidence_and_works_with_what_it_needs(pair):
     converter = cw.Converter(pair[0], fresh(pair[1]))
-    found = suggestions(converter)
+    found = suggestions(converter.as_plan())
     assert "".join(f"{each.text}\n" for each in found) == converter.suggest()
     assert {each.evidence for each in found} == {"structure"}
-    assert max(each.confidence for each in found if each.check) < min(
-        each.confidence for each in found if not each.check
+    assert max(each.confidence for each in found if each.question) < min(
+        each.confidence for each in found if not each.question
     )
     for each in found:
         converter.rules = "\n".join([*(found[at].text for at in each.needs), each.text])
         assert sum(len(each.needs) + 1 in lines for lines in converter.plan["rules"]) == each.tensors
-        assert each.reason
-        assert bool(each.alternatives) == bool(each.check)
-    assert {(each.evidence, each.confidence) for each in suggestions(cw.Converter(*pair))} == {("values", 1.0)}
+        assert each.label
+        assert bool(each.options) == bool(each.question)
+    assert {(each.evidence, each.confidence) for each in suggestions(cw.Converter(*pair).as_plan())} == {
+        ("values", 1.0)
+    }
 
 
 def test_the_alternatives_of_a_guess_hold_the_truth(pair):
@@ -85,20 +87,14 @@ def test_the_alternatives_of_a_guess_hold_the_truth(pair):
     converter.rules = converter.suggest()
     marked = [number for number, line in enumerate(converter.rules.splitlines(), 1) if "# check" in line]
     results = [
-        cw.Converter(source, fresh(expected), each.text).state_dict()
+        cw.Converter(source, fresh(expected), each.applied_to(converter.rules)).state_dict()
         for n in marked
-        for each in alternatives(converter, n)
+        for each in alternatives(converter.as_plan(), n)
     ]
     for truth in (by_head, swapped):
         assert any(all(torch.equal(result[key], tensor) for key, tensor in truth.items()) for result in results)
     with pytest.raises(cw.CheckpointError, match="no line 99"):
-        alternatives(converter, 99)
-
-
-def test_keys_that_no_rule_touches_have_alternatives_too(tensors):
-    source = tensors({"h.{i}.k.weight": (8, 8), "h.{i}.v.weight": (8, 8)})
-    labels = [each.label for each in alternatives_for_keys(cw.Converter(source, fresh(source)), ["h.1.v.weight"])]
-    assert {"transpose v", "swap v with k"} <= set(labels)
+        alternatives(converter.as_plan(), 99)
 
 
 class Chain(nn.Module):
@@ -127,8 +123,8 @@ def test_the_order_of_calls_settles_what_names_cannot():
     source, target, inputs = chain("red", "pine", "blue", "oak"), chain("cat", "iron", "dog", "zinc"), torch.randn(3, 4)
     converter = cw.Converter(source, target)
     assert "# check" in converter.suggest()
-    found = suggestions(converter, example_inputs=inputs)
-    assert {(each.evidence, each.check) for each in found} == {("execution", "")}
+    found = suggestions(converter.as_plan(), example_inputs=inputs)
+    assert {(each.evidence, each.question) for each in found} == {("execution", "")}
     assert source.training
     assert source.red.num_batches_tracked == 0
     converter.rules = converter.suggest(example_inputs=inputs)

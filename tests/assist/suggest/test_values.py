@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckpt_widgets as cw
-from ckpt_widgets.assist.suggest import fingerprints, suggestions
+from ckpt_widgets.assist.suggest import suggestions
+from ckpt_widgets.assist.suggest.values import fingerprints
 from ckpt_widgets.core.blobs import ArrayBlob
 
 ONE_TO_ONE = {
@@ -81,9 +82,9 @@ def test_a_layer_that_differs_where_the_rest_agree_is_marked(tensors, port):
 def test_constant_tensors_prove_nothing():
     source = {f"h.{n}.{name}.weight": torch.ones(4) for n in range(2) for name in ("norm_a", "norm_b")}
     target = {f"h.{n}.{name}.weight": torch.ones(4) for n in range(2) for name in ("ln_x", "ln_y")}
-    found = suggestions(cw.Converter(source, target))
+    found = suggestions(cw.Converter(source, target).as_plan())
     assert found
-    assert all(each.check and each.evidence == "structure" for each in found)
+    assert all(each.question and each.evidence == "structure" for each in found)
 
 
 def test_a_fresh_target_is_not_read(tensors, monkeypatch):
@@ -123,5 +124,5 @@ def test_any_renaming_is_recovered_from_values(ours, theirs, flips):
 def test_suggested_rules_never_make_a_plan_that_is_refused(ours, theirs, shapes):
     source = {key: torch.randn(shape) for key, shape in zip(ours, shapes, strict=False)}
     converter = cw.Converter(source, {key: torch.randn(shape) for key, shape in zip(theirs, shapes[8:], strict=True)})
-    converter.rules = "".join(f"{each.text}\n" for each in suggestions(converter))
+    converter.rules = "".join(f"{each.text}\n" for each in suggestions(converter.as_plan()))
     converter.checkpoint(missing="skip", unexpected="drop")
