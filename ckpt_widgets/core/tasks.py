@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
+from concurrent.futures import Executor, as_completed
 from contextlib import ExitStack
 from typing import TypeVar
 
 from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.threads import Threads
 
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
@@ -29,7 +30,7 @@ def run_tasks(
 ) -> Iterator[tuple[int, _Result]]:
     """Yield each task's position and result as it finishes. Closing the iterator cancels those not yet started."""
     with ExitStack() as stack:
-        executor = executor or stack.enter_context(ThreadPoolExecutor(thread_count(), "ckpt-widgets"))
+        executor = executor or stack.enter_context(Threads(thread_count(), "ckpt-widgets"))
         positions = {executor.submit(work, task): position for position, task in enumerate(tasks)}
         try:
             for future in as_completed(positions):

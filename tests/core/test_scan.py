@@ -170,3 +170,13 @@ def test_histogram_of_odd_ranges(values, counts):
     histogram = value_histogram(np.array(values), 4)
     assert histogram.counts.tolist() == counts
     assert len(histogram.edges) == len(counts) + 1 and np.isfinite(histogram.edges).all()
+
+
+def test_a_scan_can_go_on_past_tensors_that_cannot_be_read(tmp_path):
+    sparse = torch.sparse_coo_tensor([[0], [1]], [1.0], (20_000, 20_000), check_invariants=True)
+    tensors = {"a": torch.ones(4), "sparse": sparse, "wide": torch.ones(1).expand(2**40), "b": torch.ones(9)}
+    torch.save(tensors, tmp_path / "m.pt")
+    stats, unread = scan.scan_records(cw.Checkpoint(tmp_path / "m.pt").records)
+    assert stats["norm"].to_dict() == {"a": 2, "b": 3}
+    assert unread.keys() == {"sparse", "wide"}
+    assert all("past the limit" in reason for reason in unread.values())
