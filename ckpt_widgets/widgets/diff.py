@@ -1,174 +1,269 @@
 """The Diff tab: a comparison in the background, rolled up the tree."""
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypedDict
 
 import numpy as np
 import pandas as pd
 import traitlets
 
-from ckpt_widgets.analysis.diff import STATUSES, diff, summarize_diff
-from ckpt_widgets.analysis.diff_tree import DiffTree
+from ckpt_widgets.analysis.diff import FAILURES, UNCHANGED, VERDICTS, Verdict, diff, summarize_diff, verdicts_of
+from ckpt_widgets.analysis.diff.tree import DiffTree, Node
 from ckpt_widgets.analysis.search import match_keys
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents
-from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, answers, page
-from ckpt_widgets.widgets.base.panel import Request
+from ckpt_widgets.plan.plan import USABLE, Plan
+from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Page, Panel, Scope, Table, Tone, answers
+from ckpt_widgets.widgets.base.panel import PanelState, Request
 from ckpt_widgets.widgets.base.static import table_html
-from ckpt_widgets.widgets.reading import bytes_to_read, finish_job, ignored_facets, is_quick, reads_unasked
+from ckpt_widgets.widgets.editor.draft import same_mapping
+from ckpt_widgets.widgets.editor.panel import EditorPanel
+from ckpt_widgets.widgets.reading import bytes_to_read, finish_job, is_quick, reads_unasked
 
-if TYPE_CHECKING:
-    from ckpt_widgets.converter import Converter
+
+class TensorRow(TypedDict):
+    path: str
+    name: str
+    level: int
+    source: str  # its key in the open checkpoint; empty if it has none
+    verdict: Verdict
+    problem: str  # why the rules give nothing to compare
+    max_abs: float
+    rel_l2: float
+    cosine: float
+    relation: str
+    amount: float
+    differing: int | None
+    norm_a: float
+    shape_a: list[int] | None
+    shape_b: list[int] | None
+    dtype_a: str | None
+    dtype_b: str | None
+
+
+@dataclass
+class ModuleRow:
+    path: str
+    name: str
+    level: int
+    is_open: bool
+    counts: dict[str, int]
+    is_frozen: bool
+    max_abs: float | None
+    rel_l2: float | None
+
+
+@dataclass
+class Compared:
+    sentence: str
+    tone: Tone
+    counts: list[tuple[Verdict, int]]
+    is_stale: bool
+
+
+@dataclass
+class DiffSummary:
+    a: str
+    b: str
+    has_rules: bool
+    rules_error: str
+    nbytes: int
+    starts_itself: bool
+    compared: Compared | None
 
 
 class DiffPanel(Panel):
-    """Compares the open checkpoint with `compare`, through the rules of the converter if it has any.
-
-    `converter` gives the explorer's converter, or None while there is none.
-    """
+    """Compares the open checkpoint with `compare`, through the rules and hooks of `editor` if it has any."""
 
     name, title = "diff", "Diff"
 
     through_rules = traitlets.Bool(True).tag(sync=True)
-    status = traitlets.Enum(["", *STATUSES], "").tag(sync=True)
+    verdict = traitlets.Enum(["", *VERDICTS], "").tag(sync=True)
 
-    def __init__(self, scope: Scope, compare: Any, converter: Callable[[], "Converter | None"] = lambda: None) -> None:
-        self._compare, self._converter = as_checkpoint(compare), converter
+    def __init__(self, scope: Scope, compare: Any, editor: EditorPanel | None = None) -> None:
+        if callable(editor):  # until the explorer passes the panel
+            editor = next(panel for panel in reversed(scope.panels) if isinstance(panel, EditorPanel))
+        self._compare_object, self._compare, self._editor = compare, as_checkpoint(compare), editor
         self._first_group = scope.checkpoint.group
+        self._editor_revision = 0
         super().__init__(scope)
         self.checkpoint_changed()
 
     def checkpoint_changed(self) -> None:
-        self.frame: pd.DataFrame | None = None
-        self._compared_rules = self._seen_rules = ""
-        self._tree: tuple[object, pd.DataFrame, DiffTree] | None = None
-        self._badge: tuple[str, str] | None = None
+        self._show(None, None)
         if is_quick(self.scope.checkpoint) and is_quick(self._other()):
-            self.run()
+            self._start()
 
     def finish(self) -> None:
-        finish_job(self, "diff", self.run)
+        finish_job(self, "diff", self._start)
 
-    def tab_badge(self) -> tuple[str, str] | None:
+    def tab_badge(self) -> tuple[str, Tone] | None:
         return self._badge
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> PanelState:
         # The rules change in another tab or in a cell, and the summary must then say that it is out of date.
-        if (rules := self._available_rules()) != self._seen_rules:
-            self._seen_rules, self.revision = rules, self.revision + 1
+        if self._editor and self._editor.revision != self._editor_revision:
+            self._editor_revision, self.revision = self._editor.revision, self.revision + 1
         return super().state()
 
     def saved_requests(self) -> Iterable[Request]:
-        requests: list[Request] = [("summary", {}), ("tree", {"toggled": [], **FIRST_PAGE}), ("largest", FIRST_PAGE)]
-        return [] if self.frame is None else requests
+        tables: list[Request] = [("rows", {"toggled": toggled, **FIRST_PAGE}) for toggled in ([], None)]
+        return [] if self.frame is None else [("summary", {}), *tables]
 
     def summary_html(self) -> str:
-        return (
-            "" if self.frame is None else table_html([f"Against {self._compare.name}"], [[summarize_diff(self.frame)]])
-        )
+        if self.frame is None:
+            return ""
+        return table_html([f"Against {self._compare.name}"], [[summarize_diff(self.frame)]])
 
     @answers
     def run(self) -> None:
-        own, other, converter, rules = self.scope.checkpoint, self._other(), self._converter(), self._rules()
-
-        def work(progress: Progress) -> pd.DataFrame:
-            return diff(_converted(converter, rules) if converter and rules else own, other, progress=progress)
-
-        self.start_job("diff", work, lambda frame: self._compared(frame, rules))
-
-    @answers
-    def summary(self) -> dict[str, Any]:
-        own, other = self.scope.checkpoint, self._other()
-        reply = {"a": own.name, "b": other.name, "has_rules": bool(self._available_rules())}
-        if other.group != MAIN_GROUP or own.group != MAIN_GROUP:
-            reply |= {"a": f"{own.name} [{own.group}]", "b": f"{other.name} [{other.group}]"}
-        if self.frame is None:
-            nbytes = bytes_to_read(own) + bytes_to_read(other)
-            return reply | {"nbytes": nbytes, "starts_itself": reads_unasked(own) and reads_unasked(other)}
-        counts = self._selected(self.frame)["status"].value_counts()
-        return reply | {
-            "sentence": summarize_diff(self.frame),
-            "tone": self._badge[1] if self._badge else "ok",
-            "counts": [(status, counts[status]) for status in STATUSES if status in counts],
-            "is_stale": self._rules() != self._compared_rules,
-            "is_renamed": bool(self._compared_rules),
-        }
+        """The last result goes at once: it would pass for that of a comparison which fails or is cancelled."""
+        if not self._compare.contents.files:  # a live model may have new tensors by now
+            self._compare = as_checkpoint(self._compare_object)
+        self.scope.reopen()
+        self._show(None, None)
+        self._start()
 
     @answers
-    def tree(self, toggled: list[str], start: int, stop: int) -> dict[str, Any]:
-        """The rows in view. `toggled` holds the modules that the user has opened or closed."""
+    def summary(self) -> DiffSummary:
+        own, other, compared = self.scope.checkpoint, self._other(), None
+        if self.frame is not None:
+            counts = self.frame["verdict"][self._selected(self.frame)].value_counts()
+            listed = [(verdict, int(counts[verdict])) for verdict in VERDICTS if verdict in counts]
+            compared = Compared(
+                summarize_diff(self.frame), self._badge[1] if self._badge else "ok", listed, self._is_stale()
+            )
+        names_groups = other.group != MAIN_GROUP or own.group != MAIN_GROUP
+        a, b = (f"{side.name} [{side.group}]" if names_groups else side.name for side in (own, other))
+        return DiffSummary(
+            a=a,
+            b=b,
+            has_rules=self._has_rules(),
+            rules_error=self._rules_error(),
+            nbytes=bytes_to_read(own) + bytes_to_read(other),
+            starts_itself=reads_unasked(own) and reads_unasked(other),
+            compared=compared,
+        )
+
+    @answers
+    def rows(self, toggled: list[str] | None, start: int, stop: int) -> Page[TensorRow | ModuleRow]:
+        """The tree, with the modules that the user has opened or closed. For None: tensors, the most changed first."""
         if self.frame is None:
-            return page(pd.DataFrame(), start, stop)
-        tree = self._filtered(self.frame)[1]
+            return Page(0, start, [])
+        shown, tree = self._filtered(self.frame)
+        if toggled is None:
+            frame = self.frame[shown]
+            order = np.lexsort((-frame["rel_l2"].to_numpy(), pd.Categorical(frame["verdict"], VERDICTS).codes))
+            return Page(len(frame), start, Table(TensorRow, frame.iloc[order[start:stop]]))  # type: ignore[arg-type]
         opened = tree.first_open ^ set(toggled)
         nodes = list(tree.visible(opened))
-        rows = [tree.describe(node) | {"is_open": node.path in opened} for node in nodes[start:stop]]
-        return {"total": len(nodes), "start": start, "rows": rows}
+        return Page(len(nodes), start, [_tree_row(self.frame, tree, node, opened) for node in nodes[start:stop]])
 
     @answers
-    def largest(self, start: int, stop: int) -> dict[str, Any]:
-        """Tensors by status, the largest relative change first."""
+    def tensor(self, key: str) -> Table[TensorRow]:
+        """The rows that a tensor of the open checkpoint went into."""
         if self.frame is None:
-            return page(pd.DataFrame(), start, stop)
-        frame = self._filtered(self.frame)[0]
-        order = np.lexsort((-frame["rel_l2"].to_numpy(), pd.Categorical(frame["status"], STATUSES).codes))
-        rows = frame.iloc[order[start:stop]]
-        return {"total": len(frame), "start": start, "rows": rows.assign(path=rows.index, name=rows.index, level=1)}
+            return Table(TensorRow, pd.DataFrame())
+        return Table(TensorRow, self.frame[[key in sources for sources in self.frame["sources"]]])
 
-    @answers
-    def tensor(self, key: str) -> dict[str, Any] | None:
-        if self.frame is None or self._compared_rules or key not in self.frame.index:
-            return None
-        return dict(self.frame.loc[key])
+    def _start(self) -> None:
+        if self._rules_error():
+            return
+        own, other, plan = self.scope.checkpoint, self._other(), self._plan()
+        self.start_job("diff", lambda progress: _compare(own, other, plan, progress), lambda it: self._show(it, plan))
 
     def _other(self) -> Checkpoint:
         """The other side's group of the same name, once the user has switched groups."""
         group = self.scope.checkpoint.group
         return self._compare if group == self._first_group else self._compare.groups.get(group, self._compare)
 
-    def _available_rules(self) -> str:
-        converter = self._converter()
-        applies = converter is not None and converter.source.group == self.scope.checkpoint.group
-        return converter.rules if converter is not None and applies and converter.rules.strip() else ""
+    def _has_rules(self) -> bool:
+        if self._editor is None:
+            return False
+        hooks = self._editor.draft.converter.as_plan().hooks
+        return bool(self._editor.rules.strip() or hooks.rename or hooks.transfer)
 
-    def _rules(self) -> str:
-        return self._available_rules() if self.through_rules else ""
+    def _plan(self) -> Plan | None:
+        if self._editor and self.through_rules and self._has_rules():
+            return self._editor.draft.converter.as_plan()
+        return None
 
-    def _selected(self, frame: pd.DataFrame) -> pd.DataFrame:
+    def _rules_error(self) -> str:
+        return str(self._editor.draft.error or "") if self._editor and self.through_rules else ""
+
+    def _is_stale(self) -> bool:
+        plan, compared = self._plan(), self._compared_plan
+        is_same = same_mapping(plan, compared) if plan and compared else plan is compared
+        return not is_same or bool(self._rules_error())
+
+    def _selected(self, frame: pd.DataFrame) -> np.ndarray:
         """The search applies to any key; the other filters know only the open checkpoint's."""
+        mask = np.ones(len(frame), bool)
         if search := self.scope.filters.get("search"):
-            frame = frame[match_keys(frame.index, search.value["text"], search.value["mode"])]
-        ignored = "search", *ignored_facets(self.scope)
-        if self.scope.active(*ignored) and not self._compared_rules:
-            frame = frame[frame.index.isin(self.scope.frame(*ignored).index)]
-        return frame
+            mask &= match_keys(frame.index, search.value["text"], search.value["mode"])
+        if self.scope.active("search"):
+            mask &= frame["source"].isin(self.scope.frame("search").index).to_numpy()
+        return mask
 
-    def _filtered(self, frame: pd.DataFrame) -> tuple[pd.DataFrame, DiffTree]:
-        choice = self.scope.active(*ignored_facets(self.scope)), self.status
+    def _filtered(self, frame: pd.DataFrame) -> tuple[np.ndarray, DiffTree]:
+        choice = self.scope.active(), self.verdict
         if self._tree is None or self._tree[0] != choice:
-            frame = self._selected(frame)
-            frame = frame[frame["status"] == self.status] if self.status else frame
-            self._tree = choice, frame, DiffTree(frame)
+            shown = self._selected(frame)
+            if self.verdict:
+                shown &= (frame["verdict"] == self.verdict).to_numpy()
+            self._tree = choice, shown, DiffTree(frame, shown)
         return self._tree[1:]
 
-    def _compared(self, frame: pd.DataFrame, rules: str) -> None:
-        self.frame, self._compared_rules, self._tree = frame, rules, None
-        differing = frame[frame["status"] != "same"]
-        tone = "error" if (frame["relation"] == "non-finite").any() else "info"
-        self._badge = (f"{len(differing):,}", tone) if len(differing) else None
-        # Through rules the keys are the target's, which the tree does not show.
-        groups = {} if rules else differing.groupby("status").groups
-        self.scope.set_badges("diff", [Badge(str(status), "info", list(keys)) for status, keys in groups.items()])
+    def _show(self, frame: pd.DataFrame | None, plan: Plan | None) -> None:
+        self.frame, self._compared_plan = frame, plan
+        self._tree: tuple[object, np.ndarray, DiffTree] | None = None
+        self._badge: tuple[str, Tone] | None = None
+        badges = []
+        if frame is not None and len(differing := frame[~frame["verdict"].isin(UNCHANGED)]):
+            is_bad = (frame["relation"] == "non-finite") | frame["verdict"].isin(FAILURES)
+            self._badge = f"{len(differing):,}", "error" if is_bad.any() else "info"
+            for verdict, sources in differing.groupby("verdict")["sources"]:
+                badges.append(Badge(str(verdict), "info", [key for keys in sources for key in keys]))
+        self.scope.set_badges("diff", badges)
 
 
-def _converted(converter: "Converter", rules: str) -> Checkpoint:
-    """Every tensor that the rules yield, mismatched or not: those are what a diff is there to show."""
-    from ckpt_widgets.converter import planner_of
+def _compare(own: Checkpoint, other: Checkpoint, plan: Plan | None, progress: Progress) -> pd.DataFrame:
+    """A diff, with the further columns of `TensorRow`, and the `sources` of each row."""
+    if plan is None:
+        frame, origins = diff(own, other, progress=progress).assign(problem=""), {key: (key,) for key in own}
+    else:
+        # Mismatched tensors too: those are what a diff is there to show.
+        tensors, sidecars = plan.tensors(ties=False), plan.source.contents.sidecars
+        frame = diff(Checkpoint(Contents({MAIN_GROUP: tensors}, sidecars=sidecars)), other, progress=progress)
+        frame, origins = _with_failures(frame, plan), plan.origins((*USABLE, *FAILURES))
+    sources = [origins.get(key, ()) for key in frame.index]
+    return frame.assign(
+        path=frame.index,
+        name=frame.index,
+        level=1,
+        verdict=verdicts_of(frame),
+        sources=sources,
+        source=[keys[0] if keys else "" for keys in sources],
+    )
 
-    plan = planner_of(converter).plan(rules)
-    frame = plan.frame
-    usable = ~frame["status"].isin(["error", "collision", "dropped", "missing"]) & (frame["sources"].map(len) > 0)
-    rows = np.flatnonzero(usable)
-    records = dict(zip(plan.keys(rows), plan.records(rows), strict=True))
-    return Checkpoint(Contents({MAIN_GROUP: records}, sidecars=converter.source.contents.sidecars))
+
+def _with_failures(frame: pd.DataFrame, plan: Plan) -> pd.DataFrame:
+    """A key for which the rules fail has no tensor, and would pass for one that was added, or not show at all."""
+    failed = {key: row for row in plan.folded if row.status in FAILURES for key in row.keys()}  # noqa: SIM118
+    frame = frame.reindex(frame.index.union(pd.Index(list(failed), dtype=object), sort=False)).assign(problem="")
+    if failed:
+        frame.loc[list(failed), ["status", "relation", "problem"]] = [
+            (row.status, "", row.hint) for row in failed.values()
+        ]
+        frame.loc[list(failed), ["shape_a", "shape_b", "dtype_a", "dtype_b"]] = None
+    return frame
+
+
+def _tree_row(frame: pd.DataFrame, tree: DiffTree, node: Node, opened: set[str]) -> TensorRow | ModuleRow:
+    if not node.is_tensor:
+        return ModuleRow(node.path, node.name, node.level, node.path in opened, **vars(tree.module(node.path)))
+    row = frame.iloc[node.rows[0]]
+    fields: Any = {name: row[name] for name in TensorRow.__annotations__} | {"name": node.name, "level": node.level}
+    return fields

@@ -1,22 +1,71 @@
 """The Health tab: a scan in the background, its findings, and their badges on the tree."""
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import Literal, TypedDict
 
 import pandas as pd
 
-from ckpt_widgets.analysis.findings import ERROR, FINDINGS, findings, scan_readable, summarize_findings
+from ckpt_widgets.analysis.findings import Examination, examine, summarize_findings
+from ckpt_widgets.analysis.findings.finding import ERROR, KINDS
 from ckpt_widgets.core.tasks import Progress
-from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Panel, Scope, answers, page
+from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Page, Panel, Scope, Table, Tone, answers
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.static import table_html
-from ckpt_widgets.widgets.reading import bytes_to_read, finish_job, ignored_facets, is_quick, reads_unasked
+from ckpt_widgets.widgets.reading import bytes_to_read, finish_job, is_quick, reads_unasked
 
-_LABELS = {"nan": "NaN", "inf": "Inf", "zero": "all zero", "float16": "float16 overflow", "unread": "unreadable"}
+Severity = Literal["error", "warning", "note"]
 
 
-def _label(finding: object) -> str:
-    return _LABELS.get(str(finding), str(finding))
+class FindingRow(TypedDict):
+    key: str
+    label: str
+    severity: Severity
+    message: str
+    place: str  # of NaN or infinity, where the message does not say it all
+    is_tensor: bool  # of the open group, so that the inspector can show it
+
+
+class StatisticsRow(TypedDict):
+    key: str
+    nan: int
+    inf: int
+    zero: int
+    min: float
+    max: float
+    mean: float
+    std: float
+    norm: float
+
+
+class UnjudgedRow(TypedDict):
+    key: str
+    reason: str
+
+
+@dataclass
+class FindingCount:
+    finding: str
+    label: str
+    count: int
+    severity: Severity
+
+
+@dataclass
+class Verdict:
+    sentence: str
+    tone: Tone
+    scanned: int
+    unjudged: int
+    kinds: list[FindingCount]
+
+
+@dataclass
+class HealthSummary:
+    nbytes: int
+    starts_itself: bool
+    stage: str  # of the running scan
+    verdict: Verdict | None
 
 
 class HealthPanel(Panel):
@@ -24,109 +73,120 @@ class HealthPanel(Panel):
 
     def __init__(self, scope: Scope) -> None:
         super().__init__(scope)
+        self._stage = "Scanning"
         self.checkpoint_changed()
 
     def checkpoint_changed(self) -> None:
-        self.stats: pd.DataFrame | None = None
-        self.findings: pd.DataFrame | None = None
-        self._badge: tuple[str, str] | None = None
+        self._show(None)
         if is_quick(self.scope.checkpoint):
-            self.scan()
+            self._start()
 
     def finish(self) -> None:
-        finish_job(self, "scan", self.scan)
+        finish_job(self, "scan", self._start)
 
-    def tab_badge(self) -> tuple[str, str] | None:
+    def tab_badge(self) -> tuple[str, Tone] | None:
         return self._badge
 
     def saved_requests(self) -> Iterable[Request]:
-        if self.findings is None:
+        if self.result is None:
             return []
-        return [("summary", {}), ("rows", FIRST_PAGE), ("statistics", {"by": "", "descending": False, **FIRST_PAGE})]
+        by_key = {"by": "", "descending": False, **FIRST_PAGE}
+        return [("summary", {}), ("rows", FIRST_PAGE), ("statistics", by_key), ("unjudged", FIRST_PAGE)]
 
     def summary_html(self) -> str:
-        if self.findings is None:
+        if self.result is None:
             return ""
-        alarms = self.findings.loc[self.findings["alarm"], ["key", "severity", "message"]]
+        alarms = self._rows.loc[self._rows["alarm"], ["key", "severity", "message"]]
         return table_html(["Tensor", "Severity", "Finding"], alarms.head(20).to_numpy())
 
     @answers
     def scan(self) -> None:
-        checkpoint = self.scope.checkpoint
-
-        def work(progress: Progress) -> tuple[pd.DataFrame, pd.DataFrame]:
-            stats = scan_readable(checkpoint, progress=progress)
-            # The few tensors that are read again leave the bar full, and can still be cancelled.
-            return stats, findings(checkpoint, stats=stats, progress=lambda *_: progress(1, 1))
-
-        self.start_job("scan", work, self._scanned)
+        """The last verdict goes at once: it would pass for that of a scan which fails or is cancelled."""
+        self.scope.reopen()
+        self._show(None)
+        self._start()
 
     @answers
-    def summary(self) -> dict[str, Any]:
-        checkpoint = self.scope.checkpoint
-        if self.findings is None:
-            return {"nbytes": bytes_to_read(checkpoint), "starts_itself": reads_unasked(checkpoint)}
-        kinds = [
-            {"finding": finding, "label": _label(finding), "count": len(rows), "severity": rows["severity"].iloc[0]}
-            for finding, rows in self._selected("finding").groupby("finding", sort=False)
-        ]
-        tone = self._badge[1] if self._badge else "ok"
-        return {"scanned": len(checkpoint), "sentence": summarize_findings(self.findings), "tone": tone, "kinds": kinds}
+    def summary(self) -> HealthSummary:
+        checkpoint, verdict = self.scope.checkpoint, None
+        if result := self.result:
+            kinds = [
+                FindingCount(str(finding), rows["label"].iloc[0], len(rows), rows["severity"].iloc[0])
+                for finding, rows in self._selected(self._rows, "finding").groupby("finding", sort=False)
+            ]
+            tone = self._badge[1] if self._badge else "ok"
+            verdict = Verdict(summarize_findings(self._rows), tone, len(result.stats), len(result.unjudged), kinds)
+        return HealthSummary(bytes_to_read(checkpoint), reads_unasked(checkpoint), self._stage, verdict)
 
     @answers
-    def rows(self, start: int, stop: int) -> dict[str, Any]:
-        found = self._selected()
+    def rows(self, start: int, stop: int) -> Page[FindingRow]:
         if chosen := self.scope.filters.get("finding"):
-            found = found[found["finding"] == chosen.value]
-        reply = page(found, start, stop)
-        return reply | {"rows": _labelled(reply["rows"])}
+            found = self._selected(self._rows[self._rows["finding"] == chosen.value], "finding")
+        else:
+            found = self._selected(self._rows)
+        return Page.of(FindingRow, found, start, stop)
 
     @answers
-    def statistics(self, by: str, descending: bool, start: int, stop: int) -> dict[str, Any]:
-        stats = pd.DataFrame() if self.stats is None else self.stats
-        if self.scope.filters:
-            stats = stats[stats.index.isin(self.scope.frame(*ignored_facets(self.scope)).index)]
-        return page(
-            stats.sort_values(by, ascending=not descending, kind="stable") if by in stats else stats, start, stop
-        )
+    def statistics(self, by: str, descending: bool, start: int, stop: int) -> Page[StatisticsRow]:
+        stats = self._selected(self.result.stats.reset_index()) if self.result else pd.DataFrame()
+        if by in stats:
+            stats = stats.sort_values(by, ascending=not descending, kind="stable")
+        return Page.of(StatisticsRow, stats, start, stop)
 
     @answers
-    def tensor(self, key: str) -> pd.DataFrame:
-        found = self._selected(*self.scope.filters)
-        return _labelled(found[found["key"] == key])
+    def unjudged(self, start: int, stop: int) -> Page[UnjudgedRow]:
+        rows = self._selected(self.result.unjudged.reset_index(name="reason")) if self.result else pd.DataFrame()
+        return Page.of(UnjudgedRow, rows, start, stop)
+
+    @answers
+    def tensor(self, key: str) -> Table[FindingRow]:
+        """For the inspector, which tells of NaN and infinity itself."""
+        return Table(FindingRow, self._rows[(self._rows["key"] == key) & ~self._rows["finding"].isin(["nan", "inf"])])
 
     @answers
     def pick(self, finding: str) -> None:
         """Filter every view to the tensors with a finding. Picking it again lets go."""
         chosen = self.scope.filters.get("finding")
-        if self.findings is None or (chosen and chosen.value == finding):
+        if self.result is None or (chosen and chosen.value == finding):
             self.scope.clear("finding")
         else:
-            keys = self.findings["key"][self.findings["finding"] == finding]
-            self.scope.select("finding", f"finding: {_label(finding)}", list(keys), finding)
+            keys = self._rows["key"][self._rows["finding"] == finding]
+            self.scope.select("finding", f"finding: {KINDS[finding].label}", list(keys), finding)
 
-    def _selected(self, *ignoring: str) -> pd.DataFrame:
-        if self.findings is None:
-            return pd.DataFrame(columns=["key", "finding"])
-        ignoring += tuple(ignored_facets(self.scope))
-        if not self.scope.active(*ignoring):
-            return self.findings
-        return self.findings[self.findings["key"].isin(self.scope.frame(*ignoring).index)]
+    def _start(self) -> None:
+        checkpoint = self.scope.checkpoint
 
-    def _scanned(self, result: tuple[pd.DataFrame, pd.DataFrame]) -> None:
-        self.stats, self.findings = result
-        alarms = result[1][result[1]["alarm"]]
-        groups = dict(list(alarms.groupby("finding")))
-        badges = [
-            Badge(_label(finding), groups[finding]["severity"].iloc[0], list(groups[finding]["key"]))
-            for finding in FINDINGS
-            if finding in groups
-        ]
-        tone = "error" if (alarms["severity"] == ERROR).any() else "warning"
-        self._badge = (f"{alarms['key'].nunique():,}", tone) if badges else None
+        def on_stage(stage: str) -> None:
+            self._stage = stage
+            self.changed()
+
+        def work(progress: Progress) -> Examination:
+            return examine(checkpoint, progress=progress, on_stage=on_stage)
+
+        self.start_job("scan", work, self._show)
+
+    def _selected(self, rows: pd.DataFrame, *ignoring: str) -> pd.DataFrame:
+        return rows[rows["key"].isin(self.scope.frame(*ignoring).index)] if self.scope.active(*ignoring) else rows
+
+    def _show(self, result: Examination | None) -> None:
+        self.result = result
+        self._rows = _finding_rows(result, self.scope)
+        alarms = self._rows[self._rows["alarm"]]
+        tone: Tone = "error" if (alarms["severity"] == ERROR).any() else "warning"
+        self._badge = (f"{alarms['key'].nunique():,}", tone) if len(alarms) else None
+        kinds = alarms.groupby("label", sort=False)
+        badges = [Badge(str(label), rows["severity"].iloc[0], list(rows["key"])) for label, rows in kinds]
         self.scope.set_badges("health", badges)
         self.scope.clear("finding")
 
 
-def _labelled(found: pd.DataFrame) -> pd.DataFrame:
-    return found.assign(label=found["finding"].map(_label))
+def _finding_rows(result: Examination | None, scope: Scope) -> pd.DataFrame:
+    if result is None:
+        return pd.DataFrame(columns=["finding", "alarm", *FindingRow.__annotations__]).astype({"alarm": bool})
+    found = result.findings
+    places = (result.places.get(pair) for pair in zip(found["key"], found["finding"], strict=True))
+    return found.assign(
+        label=[KINDS[finding].label for finding in found["finding"]],
+        place=[f"They are {place.full}." if place and place.full != place.short else "" for place in places],
+        is_tensor=found["key"].isin(scope.checkpoint.frame.index),
+    )

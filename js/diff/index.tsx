@@ -1,15 +1,14 @@
 import {
   Button,
   counted,
+  Empty,
   Facts,
   formatNumber,
-  JobProgress,
   Notice,
   type PanelDefinition,
   Pending,
   Segmented,
   Table,
-  type Tone,
   useCall,
   useJob,
   useQuery,
@@ -17,36 +16,25 @@ import {
   useSetting,
   useShell,
 } from "@kit";
+import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
-import { CountChip, Key, Start, type Unread, useIsLive } from "../health/shared";
+import { CountChip, Key, Start, useIsLive } from "../health/shared";
 import sharedStyles from "../health/shared.css";
+import type { Compared, TensorRow } from "../messages/diff.generated";
 import ownStyles from "./diff.css";
-import { columnsFor, type Row, type Status, type TensorDiff, TensorStatus, TONES } from "./rows";
-
-interface Sides {
-  a: string;
-  b: string;
-  has_rules: boolean;
-}
-
-interface Compared {
-  sentence: string;
-  tone: Tone;
-  counts: [Status, number][];
-  is_stale: boolean;
-  is_renamed: boolean;
-}
+import { columnsFor, type Row, TensorStatus, TONES } from "./rows";
 
 function Diff() {
   const call = useCall();
   const job = useJob("diff", "diff");
-  const summary = useQuery<Sides & (Compared | Unread)>("diff.summary");
-  const [throughRules, setThroughRules] = useSetting<boolean>("diff", "through_rules");
+  const summary = useQuery("diff.summary");
+  const [throughRules, setThroughRules] = useSetting("diff", "through_rules");
   const isLive = useIsLive();
   const run = () => call("diff.run");
 
   const { data } = summary;
   if (!data) return <Pending query={summary} />;
+  const { compared } = data;
   return (
     <div class="stack">
       <div class="row">
@@ -62,17 +50,17 @@ function Diff() {
             Through the rules
           </label>
         )}
-        {isLive && "counts" in data && (
-          <Button variant={data.is_stale ? "primary" : undefined} onClick={run} disabled={job.state === "running"}>
+        {isLive && compared && (
+          <Button variant={compared.is_stale ? "primary" : undefined} onClick={run}>
             Compare again
           </Button>
         )}
       </div>
-      {"counts" in data ? (
-        <>
-          <JobProgress job={job} label="Comparing" />
-          <Results compared={data} />
-        </>
+      {data.rules_error && <Notice tone="error">The rules have an error. {data.rules_error}</Notice>}
+      {compared ? (
+        <Results compared={compared} />
+      ) : data.rules_error ? (
+        <Empty>Fix it in the Map keys tab, or untick “Through the rules”.</Empty>
       ) : (
         <Start unread={data} job={job} start={run} label="Comparing" action="Compare">
           A comparison shows what changed, by how much, and what stayed frozen.
@@ -85,10 +73,10 @@ function Diff() {
 function Results({ compared }: { compared: Compared }) {
   const isLive = useIsLive();
   const [isTree, setTree] = useState(true);
-  const [status, setStatus] = useSetting<Status | "">("diff", "status");
-  // The chosen status keeps its chip when a search leaves it no tensors, or nothing could let go of it.
-  const isListed = !status || compared.counts.some(([each]) => each === status);
-  const counts: Compared["counts"] = isListed ? compared.counts : [...compared.counts, [status, 0]];
+  const [verdict, setVerdict] = useSetting("diff", "verdict");
+  // The chosen verdict keeps its chip when a search leaves it no tensors, or nothing could let go of it.
+  const isListed = !verdict || compared.counts.some(([each]) => each === verdict);
+  const counts: Compared["counts"] = isListed ? compared.counts : [...compared.counts, [verdict, 0]];
   return (
     <>
       {compared.is_stale ? (
@@ -112,26 +100,28 @@ function Results({ compared }: { compared: Compared }) {
             label={each}
             count={count}
             tone={TONES[each]}
-            pressed={status === each}
-            onClick={isLive ? () => setStatus(status === each ? "" : each) : undefined}
+            pressed={verdict === each}
+            onClick={isLive ? () => setVerdict(verdict === each ? "" : each) : undefined}
           />
         ))}
       </div>
-      <Differences key={JSON.stringify([isTree, status])} isTree={isTree} isRenamed={compared.is_renamed} />
+      <Differences key={JSON.stringify([isTree, verdict])} isTree={isTree} />
     </>
   );
 }
 
-function Differences({ isTree, isRenamed }: { isTree: boolean; isRenamed: boolean }) {
+function Differences({ isTree }: { isTree: boolean }) {
   const { showTensor } = useShell();
   const isLive = useIsLive();
   const [toggled, setToggled] = useState<string[]>([]);
-  const rows = useRows<Row>(isTree ? "diff.tree" : "diff.largest", isTree ? { toggled } : {});
+  const [picked, setPicked] = useState<TensorRow>();
+  const rows = useRows("diff.rows", { toggled: isTree ? toggled : null });
   const toggle = ({ path }: Row) =>
     isLive && setToggled(toggled.includes(path) ? toggled.filter((each) => each !== path) : [...toggled, path]);
   const select = (row: Row) => {
     if ("counts" in row) toggle(row);
-    else if (!isRenamed && row.status !== "added") showTensor?.(row.path);
+    else if (row.source) showTensor?.(row.source);
+    else setPicked(row);
   };
   const onKey = (event: KeyboardEvent, row: Row) => {
     const toggles = "counts" in row && event.key === (row.is_open ? "ArrowLeft" : "ArrowRight");
@@ -140,27 +130,42 @@ function Differences({ isTree, isRenamed }: { isTree: boolean; isRenamed: boolea
   };
   const nesting = (row: Row) => ({ level: row.level, expanded: "counts" in row ? row.is_open : undefined });
   return (
-    <Table
-      label="Differences"
-      columns={columnsFor(isTree)}
-      rows={rows}
-      height={360}
-      onSelect={select}
-      onKey={onKey}
-      nesting={isTree ? nesting : undefined}
-    />
+    <>
+      <Table
+        label="Differences"
+        columns={columnsFor(isTree)}
+        rows={rows}
+        height={360}
+        onSelect={select}
+        onKey={onKey}
+        nesting={isTree ? nesting : undefined}
+      />
+      {picked && (
+        <Notice onClose={() => setPicked(undefined)}>
+          <code>{picked.path}</code> is not in the open checkpoint. <TensorStatus row={picked} />
+        </Notice>
+      )}
+    </>
   );
 }
 
+/** Through rules, one tensor may become several, under other keys. */
 function InspectorSection({ tensorKey }: { tensorKey: string }) {
-  const { data, loading } = useQuery<TensorDiff | null>("diff.tensor", { key: tensorKey });
-  if (!data || loading) return null;
-  const facts: Parameters<typeof Facts>[0]["facts"] = [["Diff", <TensorStatus row={data} />]];
-  if (data.differing) {
-    const sizes = `relative change ${formatNumber(data.rel_l2, 3)}, max |Δ| ${formatNumber(data.max_abs, 3)}`;
-    facts.push(["Change", `${counted(data.differing, "value")}; ${sizes}`]);
-  }
+  const { data, loading } = useQuery("diff.tensor", { key: tensorKey });
+  if (!data?.length || loading) return null;
+  const facts = data.map((row): [string, ComponentChildren] => [
+    row.path === tensorKey ? "Diff" : `Diff as ${row.path}`,
+    <>
+      <TensorStatus row={row} />
+      {Boolean(row.differing) && <div>{sizeOfChange(row)}</div>}
+    </>,
+  ]);
   return <Facts facts={facts} />;
+}
+
+function sizeOfChange({ differing, rel_l2, max_abs }: TensorRow): string {
+  const sizes = `relative change ${formatNumber(rel_l2, 3)}, max |Δ| ${formatNumber(max_abs, 3)}`;
+  return `${counted(differing ?? 0, "value")}; ${sizes}`;
 }
 
 export default { Component: Diff, styles: sharedStyles + ownStyles, InspectorSection } satisfies PanelDefinition;

@@ -1,83 +1,78 @@
 import { Badge, type Column, formatInteger, formatNumber, formatShape, Icon, ShareBar, type Tone } from "@kit";
 import { Key } from "../health/shared";
+import type { ModuleRow, TensorRow } from "../messages/diff.generated";
 
-export type Status = "changed" | "reshaped" | "added" | "removed" | "same";
+export type Verdict = TensorRow["verdict"];
+export type Row = TensorRow | ModuleRow;
 
-export interface TensorDiff {
-  status: Status;
-  max_abs: number;
-  rel_l2: number;
-  cosine: number;
-  relation: string;
-  amount: number;
-  differing: number | null;
-  norm_a: number;
-  shape_a: number[] | null;
-  shape_b: number[] | null;
-  dtype_a: string | null;
-  dtype_b: string | null;
-}
-
-interface ModuleDiff {
-  counts: Record<Status, number>;
-  max_abs?: number;
-  rel_l2?: number;
-}
-
-export type Row = { path: string; name: string; level: number; is_open?: boolean } & (TensorDiff | ModuleDiff);
-
-export const TONES: Record<Status, Tone> = {
+export const TONES: Record<Verdict, Tone> = {
+  error: "error",
+  collision: "error",
   changed: "info",
   reshaped: "warning",
-  added: "ok",
+  added: "warning",
   removed: "warning",
+  rounding: "neutral",
+  tied: "neutral",
+  mask: "neutral",
   same: "neutral",
 };
 
 const DECADES = 6; // the bar spans relative changes from 1e-6 to 1
 
 /** How a tensor differs, where that can be said in a few words. */
-export function explain(row: TensorDiff): string {
+export function explain(row: TensorRow): string {
   const { relation, amount, shape_a, shape_b } = row;
+  if (row.problem) return row.problem;
+  if (relation === "tied" || relation === "mask") return `stored only in the ${shape_a ? "first" : "second"}`;
   if (relation === "offset") return `${amount < 0 ? "−" : "+"} ${formatNumber(Math.abs(amount), 6)}`;
   if (relation === "factor") return `× ${formatNumber(amount, 6)}`;
   if (relation === "non-finite") return "NaN or Inf";
-  if (relation === "rounding") return `rounding, ${row.dtype_a} → ${row.dtype_b}`;
+  if (relation === "rounding") return row.dtype_a === row.dtype_b ? "to 16 bits" : `${row.dtype_a} → ${row.dtype_b}`;
   if (relation) return relation;
   if (!shape_a || !shape_b) return formatShape(shape_a ?? shape_b ?? []);
-  if (row.status === "reshaped") return `${formatShape(shape_a)} → ${formatShape(shape_b)}`;
-  if (row.status === "changed" && row.norm_a === 0) return "was all zero";
+  if (row.verdict === "reshaped") return `${formatShape(shape_a)} → ${formatShape(shape_b)}`;
+  if (row.verdict === "changed" && row.norm_a === 0) return "was all zero";
   return row.dtype_a === row.dtype_b ? "" : `${row.dtype_a} → ${row.dtype_b}`;
 }
 
-export function TensorStatus({ row }: { row: TensorDiff }) {
+export function TensorStatus({ row }: { row: TensorRow }) {
   const words = explain(row);
   return (
     <span title={words}>
-      <Badge tone={row.relation === "non-finite" ? "error" : TONES[row.status]}>{row.status}</Badge> {words}
+      <Badge tone={row.relation === "non-finite" ? "error" : TONES[row.verdict]}>{row.verdict}</Badge> {words}
     </span>
   );
 }
 
-function ModuleStatus({ counts }: ModuleDiff) {
-  const present = (Object.entries(counts) as [Status, number][]).filter(([, count]) => count);
-  const isFrozen = present.length === 1 && counts.same > 0;
-  const labels = present.map(([status, count]) => `${formatInteger(count)} ${isFrozen ? "frozen" : status}`);
+/** It is about all the module's tensors, whichever of them the filters show. */
+function ModuleStatus({ counts, is_frozen }: ModuleRow) {
+  const present = Object.entries(counts) as [Verdict, number][];
+  const total = present.reduce((sum, [verdict, count]) => sum + (verdict === "mask" ? 0 : count), 0);
+  const title = present.map(([verdict, count]) => `${formatInteger(count)} ${verdict}`).join(", ");
   return (
-    <span class="diff-counts" title={labels.join(", ")}>
-      {present.map(([status], index) => (
-        <Badge key={status} tone={TONES[status]}>
-          {labels[index]}
-        </Badge>
-      ))}
+    <span class="diff-counts" title={title}>
+      {is_frozen ? (
+        <>
+          <Badge>{formatInteger(total)} frozen</Badge>
+          {counts.rounding > 0 && <span class="muted">but for rounding</span>}
+        </>
+      ) : (
+        present.map(([verdict, count]) => (
+          <Badge key={verdict} tone={TONES[verdict]}>
+            {formatInteger(count)} {verdict}
+          </Badge>
+        ))
+      )}
     </span>
   );
 }
 
 function Name({ row }: { row: Row }) {
+  const isModule = "counts" in row;
   return (
     <div class="diff-name" style={{ paddingLeft: (row.level - 1) * 14 }}>
-      <span class={`diff-twisty ${row.is_open ? "open" : ""}`}>{"counts" in row && <Icon name="chevron" />}</span>
+      <span class={`diff-twisty ${isModule && row.is_open ? "open" : ""}`}>{isModule && <Icon name="chevron" />}</span>
       <Key name={row.name} />
     </div>
   );
@@ -96,8 +91,8 @@ function RelativeChange({ row }: { row: Row }) {
   );
 }
 
-function figure(value: number | undefined, format: (value: number) => string, isPlain: boolean) {
-  if (value === undefined || Number.isNaN(value)) return null;
+function figure(value: number | null, format: (value: number) => string, isPlain: boolean) {
+  if (value === null || Number.isNaN(value)) return null;
   return <span class={isPlain ? "muted" : ""}>{format(value)}</span>;
 }
 
@@ -124,7 +119,7 @@ export function columnsFor(isTree: boolean): Column<Row>[] {
       title: "Cosine",
       width: 60,
       align: "right",
-      cell: (row) => ("counts" in row ? null : figure(row.cosine, (value) => value.toFixed(4), row.status === "same")),
+      cell: (row) => ("counts" in row ? null : figure(row.cosine, (value) => value.toFixed(4), row.verdict === "same")),
     },
   ];
 }

@@ -8,18 +8,13 @@ import {
   moveCompletionSelection,
   selectedCompletion,
 } from "@codemirror/autocomplete";
-import { defaultKeymap, history, historyKeymap, isolateHistory } from "@codemirror/commands";
+import { defaultKeymap, history, historyKeymap, isolateHistory, undoDepth } from "@codemirror/commands";
 import { type Diagnostic, setDiagnostics } from "@codemirror/lint";
 import { Annotation, type Text } from "@codemirror/state";
 import { EditorView, highlightActiveLine, keymap, lineNumbers, placeholder, tooltips } from "@codemirror/view";
+import type { Completions, Screen } from "../messages/editor.generated";
 import { ruleLanguage } from "./language";
 import { matchCounts, setCounts } from "./marks";
-import type { Screen } from "./types";
-
-export interface Completions {
-  word: string;
-  options: { label: string; detail: string; info: string }[];
-}
 
 interface Listeners {
   edited(): void;
@@ -79,6 +74,10 @@ export class CodeBox {
     return this.view.state.doc.lineAt(this.view.state.selection.main.head).number;
   }
 
+  get undoDepth(): number {
+    return undoDepth(this.view.state);
+  }
+
   /** Puts in a whole new text as one step of undo, and leaves the cursor on the last line that changed. */
   write(text: string): void {
     const changes = difference(this.text, text);
@@ -128,7 +127,7 @@ function diagnostics({ mistakes, notices }: Screen, doc: Text): Diagnostic[] {
     return { from: offset(column), to: offset(Math.max(column, endColumn)) };
   };
   if (mistakes.length) {
-    return mistakes.map((m) => ({ ...span(m.line, m.column, m.endColumn), severity: "error", message: m.cause }));
+    return mistakes.map((m) => ({ ...span(m.line, m.column, m.end_column), severity: "error", message: m.cause }));
   }
   return notices
     .filter(({ line, level }) => line && level === "warning")

@@ -1,7 +1,8 @@
-import { type Params, useCall, useShell } from "@kit";
+import { type ParamsOf, type ReplyOf, type RequestName, useCall, useShell } from "@kit";
 import { createContext } from "preact";
 import { useContext, useMemo } from "preact/hooks";
-import { appended, type Session } from "./session";
+import type { Proposal } from "../messages/editor.generated";
+import { applied, type Session } from "./session";
 
 export const SessionContext = createContext<{ session: Session } | null>(null);
 
@@ -17,7 +18,10 @@ export function useRowsOnScreen<T>(draw: () => T, ...inputs: unknown[]): T {
 export function useEditor() {
   const { session } = useContext(SessionContext) as { session: Session };
   const { report } = useShell();
-  const call = useCall();
+  const call = useCall() as <Name extends RequestName>(
+    name: Name,
+    params: ParamsOf<Name>,
+  ) => Promise<ReplyOf<Name> | undefined>;
   const rewrite = (base: string, text: string) => {
     const isWritten = session.rewrite(base, text);
     report(isWritten ? "" : OUTDATED);
@@ -27,15 +31,13 @@ export function useEditor() {
     session,
     screen: session.screen,
     rewrite,
-    /** Adds lines at the end, and takes out the line numbered `removes`. */
-    append: (base: string, lines: string, removes = 0) => {
-      const kept = base.split("\n").filter((_, index) => index + 1 !== removes);
-      return rewrite(base, appended(kept.join("\n"), lines));
-    },
-    /** A request about the rules as they are typed now. */
-    ask: async <T>(method: string, params: Params = {}) => {
+    /** Writes a proposal that was worked out for the text `base`. */
+    write: (base: string, proposal: Pick<Proposal, "text" | "replaces">) => rewrite(base, applied(base, proposal)),
+    /** A request about the rules as they are typed now. It clears the error of the one before. */
+    ask: async <Name extends RequestName>(name: Name, params: ParamsOf<Name>) => {
+      report("");
       await session.settle();
-      return call<T>(`editor.${method}`, params);
+      return call(name, params);
     },
   };
 }

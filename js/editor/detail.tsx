@@ -1,11 +1,11 @@
-/** One row of the plan: its way through the rules, and what would mend it. */
-import { Badge, Button, formatInteger, formatShape, Pending, type Reply, useShell } from "@kit";
+/** One row of the plan: its way through the rules, and what would fix it. */
+import { ask, Button, formatInteger, formatShape, Pending, type Reply, useShell } from "@kit";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import type { Detail } from "../messages/editor.generated";
 import { useEditor } from "./context";
-import { Key } from "./key";
+import { Key, StatusBadge } from "./key";
 import { RemedyList } from "./remedies";
 import type { Picking } from "./sides";
-import { type Detail, STATUSES } from "./types";
 
 const PAUSE_MS = 300;
 
@@ -25,41 +25,41 @@ export function RowDetail({ chosen, picking, onClose }: Props) {
   // Finding remedies takes several plans, so it waits for a pause in the typing.
   useLayoutEffect(() => {
     let isWanted = true;
-    const ask = async () => {
-      const answer = await source.request("editor.detail", { ...chosen, preview });
-      if (isWanted) setReply(answer as Reply<Detail | null>);
+    const fetch = async () => {
+      const answer = await ask(source, "editor.detail", { ...chosen, preview });
+      if (isWanted) setReply(answer);
     };
-    const timer = setTimeout(ask, shown.current === chosen ? PAUSE_MS : 0);
+    const timer = setTimeout(fetch, shown.current === chosen ? PAUSE_MS : 0);
     return () => {
       isWanted = false;
       clearTimeout(timer);
     };
-  }, [chosen, preview, screen.version, screen.pending]);
+  }, [chosen, preview, screen.edition, screen.pending, screen.proof.state]);
   useLayoutEffect(() => {
     if (reply && shown.current !== chosen) drawer.current?.scrollIntoView({ block: "nearest" });
     if (reply) shown.current = chosen;
   }, [reply]);
 
-  const row = reply?.value;
-  if (row === null) return null;
-  if (!row) return <Pending query={reply ?? {}} />;
+  if (reply?.value === null) return null;
+  if (!reply?.value) return <Pending query={reply ?? {}} />;
+  const { row, way, traceback, fixes } = reply.value;
   const role = row.status === "unexpected" ? "source" : row.status === "missing" ? "target" : null;
   return (
     <section ref={drawer} class="editor-drawer" aria-label="Row details">
       <div class="row">
-        <Badge tone={STATUSES[row.status].tone}>{STATUSES[row.status].text}</Badge>
+        <StatusBadge row={row} />
         <b class="editor-line grow">
           <Key text={row.key} />
         </b>
         {role && (
-          <Button pressed={picking.picked[role] === row.key} onClick={() => picking.pick(role, row.key)}>
+          <Button pressed={picking.has(role, row)} onClick={() => picking.pick(role, row)}>
             Pick this {role} key
           </Button>
         )}
         <Button variant="quiet" icon="close" title="Close the details" onClick={onClose} />
       </div>
       <ol class="editor-way">
-        {row.way.map(({ line, rule, keys, keyCount, shape, dtype }, index) => (
+        {way.map(({ line, rule, keys, key_count, shape, dtype }, index) => (
           <li key={index}>
             {line > 0 ? (
               <button type="button" class="editor-link" onClick={() => session.box.goTo(line)}>
@@ -71,31 +71,31 @@ export function RowDetail({ chosen, picking, onClose }: Props) {
             <div>
               {rule && <div class="mono muted">{rule}</div>}
               <span class="mono">{keys.join(", ") || "dropped"}</span>
-              {keyCount > keys.length && <span class="muted"> and {formatInteger(keyCount - keys.length)} more</span>}
+              {key_count > keys.length && <span class="muted"> and {formatInteger(key_count - keys.length)} more</span>}
             </div>
             <span class="mono">{shape && `${formatShape(shape)} ${dtype}`}</span>
           </li>
         ))}
-        {row.targetShape && (
+        {row.target_shape && (
           <li>
             <span class="muted">Target</span>
             <span class="mono">{row.key}</span>
             <span class={`mono ${row.status.endsWith("mismatch") ? "text-error" : ""}`}>
-              {formatShape(row.targetShape)} {row.targetDtype}
+              {formatShape(row.target_shape)} {row.target_dtype}
             </span>
           </li>
         )}
       </ol>
       {row.hint && <p>{row.hint}</p>}
-      {row.traceback && (
+      {traceback && (
         <pre class="editor-code" tabIndex={0}>
-          {row.traceback}
+          {traceback}
         </pre>
       )}
-      {row.fix && !row.remedies.length && !preview && !screen.mistakes.length && (
+      {row.fix && !fixes.proposals.length && !preview && !screen.mistakes.length && (
         <p class="muted">No unmatched keys beside this one add up to that shape, so this rule is yours to write.</p>
       )}
-      {row.remedies.length > 0 && <RemedyList remedies={row.remedies} base={row.base} />}
+      {fixes.proposals.length > 0 && <RemedyList {...fixes} />}
     </section>
   );
 }

@@ -1,10 +1,9 @@
 /** The export form, its progress and its report. */
-import { counted, JobProgress, Notice, Select, useJob, useQuery } from "@kit";
-import { useState } from "preact/hooks";
+import { counted, JobProgress, Notice, Select, useCall, useJob, useQuery } from "@kit";
+import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { useEditor } from "./context";
 import { PathForm, Replace } from "./files";
-import { guessesIn } from "./notices";
-import { STATUSES } from "./types";
+import { STATUSES } from "./statuses";
 
 type Choices = readonly (readonly [string, string])[];
 
@@ -22,25 +21,71 @@ const UNEXPECTED: Choices = [
   ["keep", "keep them"],
 ];
 
-/** It stays mounted while it is closed, so that the choices and a running export outlast the drawer. */
-export function Export({ isOpen, hasTarget, onClose }: { isOpen: boolean; hasTarget: boolean; onClose(): void }) {
-  const { screen, session, ask } = useEditor();
-  const job = useJob("editor", "export");
-  const outcome = useQuery<{ exists?: string; report?: string } | null>("editor.exported", isOpen ? {} : null).data;
+/** What the form is set to. The kernel hears of each change, since Copy as Python repeats it. */
+export function useExportChoice() {
+  const { counts } = useEditor().screen;
+  const call = useCall();
+  const outcome = useQuery("editor.exported").data;
   const [path, setPath] = useState("converted.safetensors");
   const [options, setOptions] = useState<Record<string, string>>({});
-  const [last, setLast] = useState<{ path: string; rules: string }>();
-  const progress = <JobProgress job={job} label="Exporting" />;
-  if (!isOpen) return job.state === "running" ? progress : null;
+  const lacksKeys = useRef(false);
+  lacksKeys.current ||= Boolean(outcome?.asks_about_missing);
+  const applies: Record<string, boolean> = {
+    missing: counts.missing > 0 || lacksKeys.current,
+    unexpected: counts.unexpected > 0,
+  };
+  const stated = useMemo(() => {
+    const chosen = Object.entries(options).filter(([name, value]) => value && (applies[name] ?? true));
+    return { path, options: Object.fromEntries(chosen) };
+  }, [path, options, applies.missing, applies.unexpected]);
+  const isTouched = useRef(false);
+  useLayoutEffect(() => {
+    isTouched.current ||= path !== "converted.safetensors" || Object.keys(options).length > 0;
+    if (isTouched.current) call("editor.choose_export", stated);
+  }, [stated]);
+  return { stated, options, applies, outcome, setPath, setOptions };
+}
+
+interface Props {
+  isOpen: boolean;
+  choice: ReturnType<typeof useExportChoice>;
+  onClose(): void;
+}
+
+/** It stays mounted while it is closed, so that an export's progress and its end show all the same. */
+export function Export({ isOpen, choice: { stated, options, applies, outcome, setPath, setOptions }, onClose }: Props) {
+  const { screen, session, ask } = useEditor();
+  const job = useJob("editor", "export");
+  const [last, setLast] = useState<{ path: string; edition: number; isOvertaken?: boolean }>();
+  const [isRead, setRead] = useState(job.state !== "running");
+  // An edit clears what the user has seen. An export that ends during the typing has not been seen.
+  useEffect(() => {
+    if (job.state === "running" && last && last.edition !== screen.edition) setLast({ ...last, isOvertaken: true });
+    else if (job.state !== "running" && !last?.isOvertaken) setRead(true);
+  }, [screen.edition]);
 
   const { counts } = screen;
-  const start = (overwrite: boolean) => {
-    setLast({ path, rules: session.box.text });
-    const stated = Object.entries(options).filter(
-      ([name, value]) => value && (counts as Record<string, number>)[name] !== 0,
-    );
-    ask("start_export", { path, options: { ...Object.fromEntries(stated), overwrite } });
+  const { path } = stated;
+  const start = async (overwrite: boolean) => {
+    await session.settle();
+    const { edition } = session.screen;
+    if ((await ask("editor.start_export", { ...stated, overwrite })) === undefined) return;
+    setLast({ path, edition });
+    setRead(false);
   };
+  const error = job.state === "failed" ? job.error : job.state === "done" && outcome?.error;
+  const report = job.state === "done" && outcome?.report;
+  const ending = !isRead && (error || report) && (
+    <Notice tone={error ? "error" : outcome?.needs_a_look ? "warning" : "ok"} onClose={() => setRead(true)}>
+      <div class="editor-report">
+        {error ? `The export failed. ${error}` : report}
+        {last?.isOvertaken && "\nIt used the rules as they were when it started, which have changed since."}
+      </div>
+    </Notice>
+  );
+  const news = job.state === "running" ? <JobProgress job={job} label="Exporting" /> : ending;
+  if (!isOpen) return <>{news}</>;
+
   const choice = (name: string, label: string, choices: Choices) => (
     // biome-ignore lint/a11y/noLabelWithoutControl: Select is one
     <label class="row">
@@ -57,18 +102,20 @@ export function Export({ isOpen, hasTarget, onClose }: { isOpen: boolean; hasTar
     .filter((status) => counts[status] && !options[status])
     .map((status) => `${counts[status].toLocaleString("en-US")} ${STATUSES[status].text}`);
   const obstacle = screen.mistakes.length
-    ? `Line ${screen.mistakes[0].line} has an error. Mend it first.`
+    ? `Line ${screen.mistakes[0].line} has an error. Fix it first.`
     : faults.length > 0 && `The plan cannot be exported yet: ${faults.join(", ")}.`;
-  const doubts = guessesIn(session.planned).length + screen.notices.filter(({ level }) => level === "warning").length;
-  const isOfTheseRules = !last || last.rules === session.box.text;
+  const doubts =
+    screen.guesses.filter(({ state }) => state !== "proven").length +
+    screen.notices.filter(({ level }) => level === "warning").length;
   const disabled = Boolean(obstacle) || job.state === "running";
   return (
     <PathForm title="Export weights" {...{ path, disabled, onClose }} onPath={setPath} onSubmit={() => start(false)}>
       <div class="row wrap editor-options">
-        {choice("dtype", "Dtype", hasTarget ? DTYPES : DTYPES.filter(([value]) => value !== "target"))}
+        {choice("dtype", "Dtype", screen.target ? DTYPES : DTYPES.filter(([value]) => value !== "target"))}
         {choice("max_shard_size", "Shards", SHARDS)}
-        {counts.missing > 0 && choice("missing", counted(counts.missing, "missing key"), MISSING)}
-        {counts.unexpected > 0 && choice("unexpected", counted(counts.unexpected, "unexpected key"), UNEXPECTED)}
+        {applies.missing &&
+          choice("missing", counts.missing ? counted(counts.missing, "missing key") : "Missing keys", MISSING)}
+        {applies.unexpected && choice("unexpected", counted(counts.unexpected, "unexpected key"), UNEXPECTED)}
       </div>
       <p class="muted small">
         The suffix picks the format, such as .safetensors or .pt. A folder also gets the config and tokenizer files.
@@ -77,12 +124,11 @@ export function Export({ isOpen, hasTarget, onClose }: { isOpen: boolean; hasTar
       {!obstacle && doubts > 0 && (
         <p class="text-warning">The shapes fit, but the rules still have {counted(doubts, "warning")}.</p>
       )}
-      {(job.state === "running" || isOfTheseRules) && progress}
-      {job.state === "cancelled" && <Notice>Cancelled. The destination is as it was.</Notice>}
+      {news}
+      {job.state === "cancelled" && !isRead && <Notice>Cancelled. The destination is as it was.</Notice>}
       {job.state === "done" && outcome?.exists && last?.path === path && !disabled && (
         <Replace path={outcome.exists} onReplace={() => start(true)} />
       )}
-      {job.state === "done" && outcome?.report && isOfTheseRules && <Notice tone="ok">{outcome.report}</Notice>}
     </PathForm>
   );
 }

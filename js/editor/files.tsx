@@ -1,5 +1,5 @@
 /** Saving and loading the rules, and copying them as Python. */
-import { Button, copyText, Notice } from "@kit";
+import { ask, Button, copyText, Notice, type Reply, useShell } from "@kit";
 import type { ComponentChildren } from "preact";
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { useEditor } from "./context";
@@ -53,19 +53,30 @@ export function Replace({ path, onReplace }: { path: string; onReplace(): void }
   );
 }
 
-export function RulesFileForm({ verb, onClose }: { verb: "Save" | "Load"; onClose(): void }) {
+interface FileFormProps {
+  verb: "Save" | "Load";
+  /** Whether the rules' own file is known to hold something else, so that it opens on that question. */
+  isTaken?: boolean;
+  onClose(): void;
+}
+
+export function RulesFileForm({ verb, isTaken, onClose }: FileFormProps) {
   const { session, screen, ask, rewrite } = useEditor();
   const [path, setPath] = useState(screen.file?.path ?? "mapping.rules");
-  const [taken, setTaken] = useState<string>();
+  const [taken, setTaken] = useState(isTaken ? path : undefined);
   const save = async (overwrite: boolean) => {
-    const outcome = await ask<{ exists: boolean }>("save", { path, overwrite });
-    if (outcome?.exists) setTaken(path);
-    else if (outcome) onClose();
+    const isSaved = await ask("editor.save", { path, overwrite });
+    if (isSaved === false) setTaken(path);
+    else if (isSaved) onClose();
   };
   const load = async () => {
     const base = session.box.text;
-    const text = await ask<string>("load", { path });
-    if (text !== undefined && rewrite(base, text)) onClose();
+    const isUnsaved = !screen.file?.is_saved;
+    const text = await ask("editor.load", { path });
+    if (text === undefined || !rewrite(base, text)) return;
+    if (isUnsaved && base !== text) session.onReplace(base);
+    session.markLoaded();
+    onClose();
   };
   const submit = verb === "Save" ? () => save(false) : load;
   return (
@@ -75,31 +86,47 @@ export function RulesFileForm({ verb, onClose }: { verb: "Save" | "Load"; onClos
   );
 }
 
-export function Script({ onClose }: { onClose(): void }) {
-  const { ask } = useEditor();
-  const [code, setCode] = useState<string>();
-  useEffect(() => {
-    ask<string>("script").then(async (text) => {
-      if (text === undefined) return onClose();
-      await copyText(text);
-      setCode(text);
-    });
-  }, []);
-  if (code === undefined) return null;
+/** The cell follows the rules and the export options. The clipboard cannot, so it says when the two differ. */
+export function Script({ presses, exportChoice, onClose }: { presses: number; exportChoice: object; onClose(): void }) {
+  const { session, screen } = useEditor();
+  const { source } = useShell();
+  const [reply, setReply] = useState<Reply<string>>();
+  const [copied, setCopied] = useState<string>();
+  const fetch = async () => {
+    await session.settle();
+    const latest = await ask(source, "editor.script", {});
+    setReply(latest);
+    return latest.value;
+  };
+  const copy = async () => {
+    const code = await fetch();
+    if (code !== undefined) await copyText(code);
+    setCopied(code);
+  };
+  useEffect(() => void copy(), [presses]);
+  useEffect(() => void (reply && fetch()), [screen.edition, exportChoice]);
+  if (!reply) return null;
+  const code = reply.value;
   return (
     <section class="editor-drawer" aria-label="Python">
       <div class="row">
-        <span class="grow" role="status">
-          Copied. This cell repeats the conversion without a widget.
+        <span class={`grow ${code !== undefined && code === copied ? "" : "text-warning"}`} role="status">
+          {code === undefined
+            ? `There is nothing to copy. ${reply.error}`
+            : code === copied
+              ? "Copied. This cell repeats the conversion without a widget."
+              : "This cell is newer than the one on the clipboard."}
         </span>
-        <Button icon="copy" onClick={() => copyText(code)}>
+        <Button icon="copy" onClick={copy}>
           Copy again
         </Button>
         <Button variant="quiet" icon="close" title="Close" onClick={onClose} />
       </div>
-      <pre class="editor-code" tabIndex={0}>
-        {code}
-      </pre>
+      {code !== undefined && (
+        <pre class="editor-code" tabIndex={0}>
+          {code}
+        </pre>
+      )}
     </section>
   );
 }

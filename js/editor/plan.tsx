@@ -1,50 +1,40 @@
 /** The plan: how much of the target is filled, filters, and the rows folded by template. */
 import { Badge, Button, type Column, counted, formatInteger, formatShape, Icon, type Rows, Table } from "@kit";
 import { useCallback, useState } from "preact/hooks";
+import type { PlanLine } from "../messages/editor.generated";
 import { useEditor, useRowsOnScreen } from "./context";
 import { RowDetail } from "./detail";
-import { Key } from "./key";
+import { Key, StatusBadge } from "./key";
 import { writeIfPlain } from "./remedies";
-import { PAGE_ROWS } from "./session";
 import type { Picking } from "./sides";
-import { type Detail, type PlanRow, STATUSES, type Status } from "./types";
+import { STATUSES, type Status } from "./statuses";
 
 const ROW_HEIGHT = 40;
-const PAGE_STEP = 10;
 const SELF_EVIDENT: Status[] = ["unexpected", "missing"];
 
-export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: Picking }) {
-  const { session, screen, ask, append } = useEditor();
+export function PlanView({ picking }: { picking: Picking }) {
+  const { session, screen, ask, write } = useEditor();
   const [chosen, setChosen] = useState<{ key: string; source: string }>();
-  const { unfolded } = session.outlook;
+  const hasTarget = screen.target !== null;
   const { page } = screen;
 
-  const want = useCallback(
-    (first: number, last: number) => {
-      const start = Math.max(0, Math.floor(first / PAGE_STEP) - 1) * PAGE_STEP;
-      const { outlook } = session;
-      if (first < outlook.start || last > outlook.stop) session.look({ start, stop: start + PAGE_ROWS });
-    },
-    [session],
-  );
-  const rows: Rows<PlanRow> = {
+  const want = useCallback((first: number, last: number) => session.want("plan", first, last), [session]);
+  const rows: Rows<PlanLine> = {
     data: page,
     total: page.total,
     loading: false,
     want,
     at: (i) => page.rows[i - page.start],
   };
-  const choose = ({ key, source }: PlanRow) => setChosen({ key, source });
-  const setOpen = ({ name = "" }: PlanRow, isOpen: boolean) =>
-    session.look({ unfolded: [...unfolded.filter((other) => other !== name), ...(isOpen ? [name] : [])] });
-  const fix = async ({ key, source, fix: kind }: PlanRow) => {
-    const detail = await ask<Detail | null>("detail", { key, source });
+  const choose = ({ key, source }: PlanLine) => setChosen({ key, source });
+  const fix = async ({ key, source, fix: kind }: PlanLine) => {
+    const detail = await ask("editor.detail", { key, source });
     // Anything but what the button names is left to the details, which the same click opens.
-    if (detail?.remedies[0]?.label.includes(kind)) writeIfPlain(detail, append);
+    if (detail?.fixes.proposals[0]?.label.includes(kind)) writeIfPlain(detail.fixes, write);
   };
   const canFix = !screen.mistakes.length && !session.outlook.preview;
 
-  const columns: Column<PlanRow>[] = [
+  const columns: Column<PlanLine>[] = [
     {
       title: "Source → new key",
       width: "3fr",
@@ -52,19 +42,24 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
     },
     {
       title: "Keys",
-      width: 58,
+      width: 132,
       cell: (row) =>
         row.count > 1 && (
-          <button
-            type="button"
-            class="editor-fold muted"
-            tabIndex={-1}
-            aria-expanded={row.isOpen}
-            aria-label={`Show the ${counted(row.count, "key")}`}
-            onClick={() => setOpen(row, !row.isOpen)}
-          >
-            <Icon name="chevron" />×{formatInteger(row.count)}
-          </button>
+          <div class="editor-pair">
+            <button
+              type="button"
+              class="editor-fold muted"
+              tabIndex={-1}
+              aria-expanded={row.is_open}
+              aria-label={`Show the ${counted(row.count, "key")}`}
+              onClick={() => session.toggle("plan", row.name)}
+            >
+              <Icon name="chevron" />×{formatInteger(row.count)}
+            </button>
+            <span class="editor-numbers clip small" title={row.numbers}>
+              {row.numbers}
+            </span>
+          </div>
         ),
     },
     { title: hasTarget ? "Shape / target's" : "Shape", width: 124, cell: (row) => <Shapes row={row} /> },
@@ -74,7 +69,7 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
       cell: (row) => (
         <div class="editor-pair">
           <div class="row">
-            <Badge tone={STATUSES[row.status].tone}>{STATUSES[row.status].text}</Badge>
+            <StatusBadge row={row} />
             {row.fix && canFix && (
               <button type="button" class="editor-fix clip" tabIndex={-1} onClick={() => fix(row)}>
                 Fix: {row.fix}
@@ -90,9 +85,9 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
       ),
     },
   ];
-  const onKey = ({ key }: KeyboardEvent, row: PlanRow) => {
+  const onKey = ({ key }: KeyboardEvent, row: PlanLine) => {
     const isFolding = row.count > 1 && (key === "ArrowRight" || key === "ArrowLeft");
-    if (isFolding) setOpen(row, key === "ArrowRight");
+    if (isFolding && row.is_open !== (key === "ArrowRight")) session.toggle("plan", row.name);
     return isFolding;
   };
   const table = useRowsOnScreen(
@@ -104,13 +99,12 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
         rowHeight={ROW_HEIGHT}
         height={7.5 * ROW_HEIGHT}
         empty="No row passes the filters."
-        isSelected={(row) => !row.isOpen && row.key === chosen?.key && row.source === chosen.source}
+        isSelected={(row) => !row.is_open && row.key === chosen?.key && row.source === chosen.source}
         onSelect={choose}
         onKey={onKey}
       />
     ),
     chosen,
-    unfolded,
   );
   return (
     <div class="editor-plan">
@@ -122,15 +116,15 @@ export function PlanView({ hasTarget, picking }: { hasTarget: boolean; picking: 
   );
 }
 
-function Keys({ row, isTouched }: { row: PlanRow; isTouched: boolean }) {
+function Keys({ row, isTouched }: { row: PlanLine; isTouched: boolean }) {
   const [source] = row.sources;
-  const isUnchanged = row.sourceCount === 1 && source === row.label;
+  const isUnchanged = row.source_count === 1 && source === row.label;
   return (
-    <div class={`editor-pair ${isTouched ? "touched" : ""} ${row.isMember ? "member" : ""}`}>
+    <div class={`editor-pair ${isTouched ? "touched" : ""} ${row.is_member ? "member" : ""}`}>
       {!isUnchanged && (
         <div class="editor-line muted" title={row.sources.join("\n")}>
           {source === undefined ? <span class="small">no source</span> : <Key text={source} />}
-          {row.sourceCount > 1 && <span class="small">+{formatInteger(row.sourceCount - 1)}</span>}
+          {row.source_count > 1 && <span class="small">+{formatInteger(row.source_count - 1)}</span>}
         </div>
       )}
       <div class="editor-line">
@@ -141,7 +135,7 @@ function Keys({ row, isTouched }: { row: PlanRow; isTouched: boolean }) {
   );
 }
 
-function Shapes({ row }: { row: PlanRow }) {
+function Shapes({ row }: { row: PlanLine }) {
   const showsDtype = row.status === "dtype_mismatch";
   const line = (shape: number[] | null, dtype: string | null, tone: string) => {
     const text = shape ? `${formatShape(shape)}${showsDtype ? ` ${dtype}` : ""}` : "–";
@@ -154,8 +148,8 @@ function Shapes({ row }: { row: PlanRow }) {
   const tone = row.status === "shape_mismatch" ? "text-error" : "";
   return (
     <div class="editor-pair">
-      {line(row.shape, row.dtype, row.targetShape ? tone || "muted" : "")}
-      {row.targetShape && line(row.targetShape, row.targetDtype, tone)}
+      {line(row.shape, row.dtype, row.target_shape ? tone || "muted" : "")}
+      {row.target_shape && line(row.target_shape, row.target_dtype, tone)}
     </div>
   );
 }
@@ -165,6 +159,7 @@ function Coverage() {
   const { coverage, counts } = screen;
   const [filled, total] = coverage;
   const share = (count: number) => ({ width: `${(100 * count) / (total || 1)}%` });
+  const isProven = screen.proof.state === "proven";
   const text = `${formatInteger(filled)} of ${counted(total, "target key")} filled`;
   return (
     <div class="row">
@@ -177,12 +172,12 @@ function Coverage() {
         aria-valuemax={total}
         aria-valuetext={text}
       >
-        <span class="filled" style={share(filled)} />
+        <span class={isProven ? "proven" : "filled"} style={share(filled)} />
         <span class="faulty" style={share(total - filled - counts.missing)} />
       </div>
       {screen.mistakes.length > 0 && <Badge tone="warning">last good plan</Badge>}
       {session.outlook.preview && <Badge tone="info">preview</Badge>}
-      <b class={filled === total ? "text-ok" : ""}>{text}</b>
+      <b class={isProven ? "text-ok" : ""}>{text}</b>
     </div>
   );
 }

@@ -2,33 +2,32 @@
 import { Button, kindColor, Select } from "@kit";
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
+import type { Proposal, Proposals } from "../messages/editor.generated";
 import { useEditor } from "./context";
 import { Key } from "./key";
-import type { Option, Remedies, Remedy } from "./types";
 
 const PART_COLORS = ["attention", "feed-forward", "convolution", "embedding"];
 
-/** Writes the likeliest remedy if it leaves nothing to ask, and says whether it was such a one. */
-export function writeIfPlain({ remedies: [first], base }: Remedies, append: ReturnType<typeof useEditor>["append"]) {
-  const isPlain = first?.options.length === 1;
-  if (isPlain) append(base, first.options[0].rule, first.removes);
-  return isPlain;
+/** Writes the likeliest proposal if it leaves nothing to ask, and says whether it was such a one. */
+export function writeIfPlain({ proposals: [first], base }: Proposals, write: ReturnType<typeof useEditor>["write"]) {
+  if (first?.text) write(base, first);
+  return Boolean(first?.text);
 }
 
-export function RemedyList({ remedies, base, onDone }: Remedies & { onDone?(): void }) {
-  const { append } = useEditor();
-  const writer = (remedy: Remedy) => (rule: string) => append(base, rule, remedy.removes) && onDone?.();
+export function RemedyList({ proposals, base, onDone }: Proposals & { onDone?(): void }) {
+  const editor = useEditor();
+  const write = (option: Proposal) => editor.write(base, option) && onDone?.();
   const [asked, setAsked] = useState(0);
   return (
     <div class="editor-remedies">
-      {remedies.map((remedy, index) =>
-        !remedy.question ? (
-          <Choice key={remedy.label} option={remedy.options[0]} write={writer(remedy)} />
+      {proposals.map((proposal, index) =>
+        proposal.text ? (
+          <Choice key={proposal.text} option={proposal} write={write} />
         ) : index === asked ? (
-          <Question key={remedy.options[0].rule} remedy={remedy} write={writer(remedy)} />
+          <Question key={proposal.options[0].text} remedy={proposal} write={write} />
         ) : (
-          <div key={remedy.label}>
-            <Button onClick={() => setAsked(index)}>Or {remedy.label}…</Button>
+          <div key={proposal.label}>
+            <Button onClick={() => setAsked(index)}>Or {proposal.label}…</Button>
           </div>
         ),
       )}
@@ -41,25 +40,25 @@ function Choice({
   write,
   children,
 }: {
-  option: Option;
-  write(rule: string): void;
+  option: Proposal;
+  write(option: Proposal): void;
   children?: ComponentChildren;
 }) {
   return (
     <div class="row">
-      <Button onClick={() => write(option.rule)}>{option.label}</Button>
+      <Button onClick={() => write(option)}>{option.label}</Button>
       {children}
       <span class="editor-line grow muted">
-        <Key text={option.rule} />
+        <Key text={option.text} />
       </span>
     </div>
   );
 }
 
 /** A sketch of the fused tensor's rows, with a colour for each part. */
-function Layout({ option: { parts, groups, rule } }: { option: Option }) {
+function Layout({ option: { parts, groups, text } }: { option: Proposal }) {
   const names = parts.split(", ");
-  const repeats = groups ? Math.min(groups, 4) : rule.includes("interleave") ? 8 : 1;
+  const repeats = groups ? Math.min(groups, 4) : text.includes("interleave") ? 8 : 1;
   return (
     <span class="editor-layout" aria-hidden="true">
       {Array.from({ length: repeats * names.length }, (_, at) => (
@@ -73,7 +72,7 @@ function Layout({ option: { parts, groups, rule } }: { option: Option }) {
   );
 }
 
-function Question({ remedy, write }: { remedy: Remedy; write(rule: string): void }) {
+function Question({ remedy, write }: { remedy: Proposal; write(option: Proposal): void }) {
   const distinct = <T,>(values: T[]) => [...new Set(values)].filter(Boolean);
   const orders = distinct(remedy.options.map(({ parts }) => parts));
   const headCounts = distinct(remedy.options.map(({ groups }) => groups));
@@ -85,14 +84,14 @@ function Question({ remedy, write }: { remedy: Remedy; write(rule: string): void
       <div class="row wrap">
         <span class="grow">
           <b class="editor-sentence">{remedy.label}.</b> {remedy.question}
-          {remedy.removes > 0 && ` The rule replaces line ${remedy.removes}.`}
+          {options[0]?.replaces > 0 && ` The rule replaces line ${options[0].replaces}.`}
         </span>
         {orders.length > 1 && (
           <Select label="Order of the parts" value={order} options={orders.map((o) => [o, o])} onChange={setOrder} />
         )}
       </div>
       {options.map((option) => (
-        <Choice key={option.label} option={option} write={write}>
+        <Choice key={option.text} option={option} write={write}>
           {option.parts && <Layout option={option} />}
           {option.groups > 0 && (
             <Select

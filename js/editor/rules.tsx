@@ -3,21 +3,24 @@ import { redo, redoDepth, undo, undoDepth } from "@codemirror/commands";
 import { Button, counted, Icon } from "@kit";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { useEditor } from "./context";
-import { Export } from "./export";
+import { Export, useExportChoice } from "./export";
 import { RulesFileForm, Script } from "./files";
 import { Suggestions } from "./suggestions";
 
-type Drawer = "Suggest" | "Load" | "Save" | "Python" | "Export";
+type Drawer = "Suggest" | "Load" | "Save" | "Replace" | "Python" | "Export";
 
-export function Rules({ hasTarget }: { hasTarget: boolean }) {
+export function Rules() {
   const { session, screen, ask } = useEditor();
   const [drawer, setDrawer] = useState<Drawer | null>(null);
+  const [presses, setPresses] = useState(0);
+  const exportChoice = useExportChoice();
   const holder = useRef<HTMLDivElement>(null);
   const { view } = session.box;
   useLayoutEffect(() => holder.current?.prepend(view.dom), [view]);
   session.onSave = async () => {
-    const outcome = screen.file && (await ask<{ exists: boolean }>("save", { path: screen.file.path }));
-    if (!outcome || outcome.exists) setDrawer("Save");
+    if (!screen.file) return setDrawer("Save");
+    const isSaved = await ask("editor.save", { path: screen.file.path });
+    if (!isSaved) setDrawer(isSaved === false ? "Replace" : "Save");
   };
 
   const close = () => setDrawer(null);
@@ -25,11 +28,15 @@ export function Rules({ hasTarget }: { hasTarget: boolean }) {
     pressed: drawer === name,
     onClick: () => setDrawer(drawer === name ? null : name),
   });
+  const copyAsPython = () => {
+    setDrawer("Python");
+    setPresses(presses + 1);
+  };
   const hasMistakes = screen.mistakes.length > 0;
   return (
     <div class="editor-rules">
       <div class="row wrap editor-toolbar">
-        {hasTarget && (
+        {screen.target && (
           <Button
             {...opens("Suggest")}
             disabled={hasMistakes && drawer !== "Suggest"}
@@ -38,16 +45,18 @@ export function Rules({ hasTarget }: { hasTarget: boolean }) {
             Suggest
           </Button>
         )}
-        <Button variant="quiet" disabled={!undoDepth(view.state)} onClick={() => undo(view)}>
-          Undo
-        </Button>
-        <Button variant="quiet" disabled={!redoDepth(view.state)} onClick={() => redo(view)}>
-          Redo
-        </Button>
+        <span class="row editor-history">
+          <Button variant="quiet" disabled={!undoDepth(view.state)} onClick={() => undo(view)}>
+            Undo
+          </Button>
+          <Button variant="quiet" disabled={!redoDepth(view.state)} onClick={() => redo(view)}>
+            Redo
+          </Button>
+        </span>
         <span class="grow" />
         <Button {...opens("Load")}>Load</Button>
         <Button {...opens("Save")}>Save</Button>
-        <Button {...opens("Python")} icon="copy">
+        <Button icon="copy" onClick={copyAsPython}>
           Copy as Python
         </Button>
         <Button {...opens("Export")} icon="download" variant={drawer === "Export" ? undefined : "primary"}>
@@ -55,8 +64,9 @@ export function Rules({ hasTarget }: { hasTarget: boolean }) {
         </Button>
       </div>
       {(drawer === "Load" || drawer === "Save") && <RulesFileForm key={drawer} verb={drawer} onClose={close} />}
-      {drawer === "Python" && <Script onClose={close} />}
-      <Export isOpen={drawer === "Export"} hasTarget={hasTarget} onClose={close} />
+      {drawer === "Replace" && <RulesFileForm verb="Save" isTaken onClose={close} />}
+      {drawer === "Python" && <Script presses={presses} exportChoice={exportChoice.stated} onClose={close} />}
+      <Export isOpen={drawer === "Export"} choice={exportChoice} onClose={close} />
       <div ref={holder} class="editor-box">
         <StatusLine />
       </div>
@@ -87,7 +97,7 @@ function StatusLine() {
       </span>
       {file && (
         <span class="muted" title={file.path}>
-          {file.path.split(/[/\\]/).at(-1)} · {file.isSaved ? "saved" : "unsaved changes"}
+          {file.path.split(/[/\\]/).at(-1)} · {file.is_saved ? "saved" : "unsaved changes"}
         </span>
       )}
     </div>

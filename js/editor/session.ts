@@ -1,28 +1,25 @@
 /** Keeps the typed text, the kernel's rules and the screen in step. */
-import type { DataSource, Params, Reply } from "@kit";
-import { CodeBox, type Completions } from "./codebox";
-import type { Screen } from "./types";
+import { ask, type DataSource } from "@kit";
+import type { Outlook, Proposal, Screen, Span, Wanted } from "../messages/editor.generated";
+import { CodeBox } from "./codebox";
 
-export interface Wanted {
-  status: string;
-  search: string;
-  line: number;
-}
+export type List = "plan" | "source" | "target";
 
-/** What the user has chosen to look at. */
-export interface Outlook {
-  wanted: Wanted;
-  /** Rule lines to try below the typed ones. */
-  preview: string;
-  unfolded: string[];
-  start: number;
-  stop: number;
-}
+/** How many lines of each list are fetched at a time. */
+export const LINES = { plan: 40, source: 120, target: 120 };
 
-export const PAGE_ROWS = 40;
+const firstSpan = (list: List): Span => ({ toggled: [], start: 0, stop: LINES[list] });
 
-export function appended(text: string, lines: string): string {
+function appended(text: string, lines: string): string {
   return `${text}${text && !text.endsWith("\n") ? "\n" : ""}${lines}\n`;
+}
+
+export function applied(rules: string, { text, replaces }: Pick<Proposal, "text" | "replaces">): string {
+  if (!replaces) return appended(rules, text);
+  return rules
+    .split("\n")
+    .map((old, index) => (index + 1 === replaces ? text : old))
+    .join("\n");
 }
 
 /**
@@ -36,17 +33,23 @@ export class Session {
   outlook: Outlook = {
     wanted: { status: "", search: "", line: 0 },
     preview: "",
-    unfolded: [],
-    start: 0,
-    stop: PAGE_ROWS,
+    plan: firstSpan("plan"),
+    source: firstSpan("source"),
+    target: firstSpan("target"),
   };
   displaced: string | null = null;
   error = "";
   onChange = () => {};
-  onEdit = (_text: string) => {};
+  onEdit = () => {};
   onSave = () => {};
+  /** Gets unsaved rules that a load has replaced. */
+  onReplace = (_text: string) => {};
+  /** Gets the text at each edit. */
+  onType = (_text: string) => {};
 
   private seen: number;
+  /** How deep in the undo history the text was read from its file. */
+  private loadedAt = 0;
   private isUnsent = false;
   private isStale = false;
   private exchange: Promise<void> | null = null;
@@ -61,7 +64,12 @@ export class Session {
     this.box = new CodeBox(this.screen.text ?? "", root, {
       edited: () => {
         this.isUnsent = true;
-        this.onEdit(this.box.text);
+        if (this.box.undoDepth < this.loadedAt) {
+          this.loadedAt = 0;
+          ask(source, "editor.disown_file", {});
+        }
+        this.onEdit();
+        this.onType(this.box.text);
         this.look({ preview: "" });
       },
       moved: () => {
@@ -70,8 +78,7 @@ export class Session {
         this.onChange();
       },
       save: () => this.onSave(),
-      complete: async (above, typed) =>
-        (await source.request("editor.complete", { above, typed })).value as Completions,
+      complete: async (above, typed) => (await ask(source, "editor.complete", { above, typed })).value,
     });
     this.planned = this.box.text;
     this.box.mark(this.screen);
@@ -94,6 +101,25 @@ export class Session {
 
   filter(change: Partial<Wanted>): void {
     this.look({ wanted: { ...this.outlook.wanted, ...change } });
+  }
+
+  /** Opens or closes a line of a list. */
+  toggle(list: List, name: string): void {
+    const span = this.outlook[list];
+    const others = span.toggled.filter((each) => each !== name);
+    this.look({ [list]: { ...span, toggled: others.length < span.toggled.length ? others : [...others, name] } });
+  }
+
+  /** Says which lines of a list are in view. */
+  want(list: List, first: number, last: number): void {
+    const span = this.outlook[list];
+    const start = Math.max(0, first - LINES[list] / 4);
+    if (first < span.start || last > span.stop) this.look({ [list]: { ...span, start, stop: start + LINES[list] } });
+  }
+
+  /** The text is now that of a file. Undoing past this point gives a text that has nothing to do with the file. */
+  markLoaded(): void {
+    this.loadedAt = this.box.undoDepth;
   }
 
   /** Resolves once the kernel has the text, and the screen is its answer. */
@@ -121,8 +147,7 @@ export class Session {
     do {
       const typed = this.isUnsent ? this.box.text : null;
       this.isUnsent = this.isStale = false;
-      const params: Params = { ...this.outlook, typed, seen: this.seen };
-      const reply = (await this.source.request("editor.screen", params)) as Reply<Screen>;
+      const reply = await ask(this.source, "editor.screen", { outlook: this.outlook, typed, seen: this.seen });
       this.revision = reply.revision ?? this.latestRevision();
       this.error = this.source.connection === "dead" ? "" : (reply.error ?? "");
       if (reply.value) this.show(reply.value, typed);
@@ -133,10 +158,11 @@ export class Session {
   }
 
   private show(screen: Screen, typed: string | null): void {
-    const incoming = screen.text ?? null;
+    const incoming = screen.text;
     // Left unseen, these rules come back as `displaced` when the typed text replaces them.
     if (incoming !== null && this.isUnsent) return;
     if (incoming !== null) this.box.adopt(incoming);
+    if (incoming !== null && screen.file?.is_saved) this.markLoaded();
     this.displaced = screen.displaced ?? this.displaced;
     this.screen = screen;
     this.seen = screen.version;

@@ -1,35 +1,43 @@
 /** The two checkpoints: what they are made of, and which of their keys have no partner yet. */
-import { Button, counted, formatInteger, formatPercent, formatShape, Icon } from "@kit";
-import { useLayoutEffect, useState } from "preact/hooks";
+import { Button, counted, formatInteger, formatPercent, formatShape, Icon, type Page } from "@kit";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import type { Proposals, Side, UnmatchedLine } from "../messages/editor.generated";
 import { useEditor, useRowsOnScreen } from "./context";
 import { Key } from "./key";
 import { RemedyList, writeIfPlain } from "./remedies";
-import type { PrefixGroup, Remedies, Side } from "./types";
 
 export type Role = "source" | "target";
 export type Picking = ReturnType<typeof usePicking>;
+type Picked = Pick<UnmatchedLine, "key" | "label" | "count">;
 
-/** A key of each side; the second pick writes their rule, or asks what the shapes leave open. */
+const LINE_HEIGHT = 22;
+const LINES_IN_VIEW = 8;
+
+const isSame = (picked: Picked | undefined, line: Picked) => picked?.key === line.key && picked.count === line.count;
+
+/** A key or a folded entry of each side. The second pick writes their rule, or asks what is left open. */
 export function usePicking() {
-  const { session, ask, append } = useEditor();
-  const [picked, setPicked] = useState<Partial<Record<Role, string>>>({});
-  const [question, setQuestion] = useState<Remedies>();
+  const { session, ask, write } = useEditor();
+  const [picked, setPicked] = useState<Partial<Record<Role, Picked>>>({});
+  const [question, setQuestion] = useState<Proposals>();
   const clear = () => {
     setPicked({});
     setQuestion(undefined);
   };
   // Other rules leave other keys, so what was picked may be gone.
   useLayoutEffect(clear, [session.planned]);
-  const pick = async (role: Role, key: string) => {
-    const pair = { ...picked, [role]: picked[role] === key ? undefined : key };
+  const pick = async (role: Role, line: Picked) => {
+    const pair = { ...picked, [role]: isSame(picked[role], line) ? undefined : line };
     setPicked(pair);
     setQuestion(undefined);
-    if (pair.source === undefined || pair.target === undefined) return;
-    const found = await ask<Remedies>("pair", pair);
-    if (!found || writeIfPlain(found, append)) clear();
+    const { source, target } = pair;
+    if (!source || !target) return;
+    const families = source.count > 1 || target.count > 1;
+    const found = await ask("editor.pair", { source: source.key, target: target.key, families });
+    if (!found || writeIfPlain(found, write)) clear();
     else setQuestion(found);
   };
-  return { picked, question, pick, clear };
+  return { picked, question, pick, clear, has: (role: Role, line: Picked) => isSame(picked[role], line) };
 }
 
 export function Sides({ source, target, picking }: { source: Side; target: Side; picking: Picking }) {
@@ -42,8 +50,8 @@ export function Sides({ source, target, picking }: { source: Side; target: Side;
   const first = picked.source ?? picked.target;
   return (
     <div class={`editor-sides ${isFolded ? "folded" : ""}`}>
-      <SideCard end="source" side={source} groups={screen.unexpected} picking={picking} />
-      <SideCard end="target" side={target} groups={screen.missing} picking={picking} />
+      <SideCard end="source" side={source} page={screen.unexpected} picking={picking} />
+      <SideCard end="target" side={target} page={screen.missing} picking={picking} />
       {question ? (
         <div class="editor-picked editor-asking">
           <RemedyList {...question} onDone={clear} />
@@ -58,7 +66,7 @@ export function Sides({ source, target, picking }: { source: Side; target: Side;
           ) : (
             <>
               <span class="clip" role="status">
-                Now pick the {waiting} key for <code>{first}</code>
+                Now pick the {waiting} key for <code>{first.label}</code>
               </span>
               <Button variant="quiet" icon="close" title="Clear the pick" onClick={clear} />
             </>
@@ -76,11 +84,11 @@ export function Sides({ source, target, picking }: { source: Side; target: Side;
 interface CardProps {
   end: Role;
   side: Side;
-  groups: PrefixGroup[];
+  page: Page<UnmatchedLine>;
   picking: Picking;
 }
 
-function SideCard({ end: role, side, groups, picking }: CardProps) {
+function SideCard({ end: role, side, page, picking }: CardProps) {
   const { screen } = useEditor();
   const [title, other] = role === "source" ? ["Source", "target"] : ["Target", "source"];
   const unmatched = screen.counts[role === "source" ? "unexpected" : "missing"];
@@ -92,7 +100,7 @@ function SideCard({ end: role, side, groups, picking }: CardProps) {
           <span class="clip grow muted" title={side.name}>
             {side.name.split(/[/\\]/).filter(Boolean).at(-1)}
           </span>
-          <span class={unmatched ? "text-warning" : "text-ok"}>{formatInteger(unmatched)} unmatched</span>
+          <span class={unmatched ? "text-warning" : "muted"}>{formatInteger(unmatched)} unmatched</span>
         </div>
         <div class="editor-prefixes">
           {side.prefixes.map(({ name, count, share }) => (
@@ -106,54 +114,90 @@ function SideCard({ end: role, side, groups, picking }: CardProps) {
           the {other} by name
         </div>
       </div>
-      <div class="editor-unmatched" role="group" aria-label={`Unmatched ${role} keys`}>
-        {groups.map((group) => (
-          <Group key={group.prefix} role={role} group={group} picking={picking} />
-        ))}
-        {!groups.length && (
-          <div class="editor-all-matched muted">
-            {!unmatched && <Icon name="check" />}
-            {unmatched ? "No unmatched key passes the filter." : "Every key is matched."}
-          </div>
-        )}
-      </div>
+      <Unmatched role={role} page={page} picking={picking} />
     </section>
   );
 }
 
-function Group({ role, group, picking }: { role: Role; group: PrefixGroup; picking: Picking }) {
+/** Only the lines near those in view are fetched and drawn. */
+function Unmatched({ role, page, picking }: { role: Role; page: Page<UnmatchedLine>; picking: Picking }) {
   const { session } = useEditor();
-  const [isOpen, setOpen] = useState(true);
-  const entries = useRowsOnScreen(
-    () =>
-      isOpen &&
-      group.entries.map(({ label, key, count, shape, rules }, index) => (
-        <button
-          type="button"
-          key={index}
-          class={`editor-entry ${session.touches(rules) ? "touched" : ""}`}
-          aria-pressed={picking.picked[role] === key}
-          title={`${key}  ${formatShape(shape)}`}
-          onClick={() => picking.pick(role, key)}
-        >
-          <Key text={label} />
-          {count > 1 && <span class="muted small">×{formatInteger(count)}</span>}
-          <span class="editor-entry-shape mono muted">{formatShape(shape)}</span>
-        </button>
-      )),
-    isOpen,
+  const scroller = useRef<HTMLDivElement>(null);
+  const follow = () => {
+    const first = Math.floor((scroller.current?.scrollTop ?? 0) / LINE_HEIGHT);
+    session.want(role, first, first + LINES_IN_VIEW);
+  };
+  const lines = useRowsOnScreen(
+    () => page.rows.map((line) => <Line key={line.name} role={role} line={line} picking={picking} />),
     picking.picked,
   );
   return (
-    <div>
-      <button type="button" class="editor-group" aria-expanded={isOpen} onClick={() => setOpen(!isOpen)}>
+    <div ref={scroller} class="editor-unmatched" role="group" aria-label={`Unmatched ${role} keys`} onScroll={follow}>
+      {page.total > 0 ? (
+        <div style={{ height: page.total * LINE_HEIGHT, paddingTop: Math.min(page.start, page.total) * LINE_HEIGHT }}>
+          {lines}
+        </div>
+      ) : (
+        <NoneUnmatched role={role} />
+      )}
+    </div>
+  );
+}
+
+function NoneUnmatched({ role }: { role: Role }) {
+  const { counts } = useEditor().screen;
+  if (counts[role === "source" ? "unexpected" : "missing"]) {
+    return <div class="editor-all-matched muted">No unmatched key passes the filter.</div>;
+  }
+  const faults = [
+    counts.collision > 0 && counted(counts.collision, "key collides", "keys collide"),
+    counts.error > 0 && counted(counts.error, "key has an error", "keys have errors"),
+    counts.shape_mismatch > 0 && counted(counts.shape_mismatch, "shape does not fit", "shapes do not fit"),
+  ].filter(Boolean);
+  return faults.length ? (
+    <div class="editor-all-matched text-error">{faults.join(", ")}. See the plan.</div>
+  ) : (
+    <div class="editor-all-matched muted">Every key is matched.</div>
+  );
+}
+
+function Line({ role, line, picking }: { role: Role; line: UnmatchedLine; picking: Picking }) {
+  const { session } = useEditor();
+  const { kind, name, label, count, is_open, numbers } = line;
+  const toggle = () => session.toggle(role, name);
+  if (kind === "prefix") {
+    return (
+      <button type="button" class="editor-group" aria-expanded={is_open} onClick={toggle}>
         <Icon name="chevron" />
-        <code class="clip">{group.prefix}</code>
-        <span class="muted small">{counted(group.count, "key")}</span>
+        <code class="clip">{label}</code>
+        <span class="muted small">{counted(count, "key")}</span>
       </button>
-      {entries}
-      {isOpen && group.hidden > 0 && (
-        <div class="editor-entry muted small">and {formatInteger(group.hidden)} more: filter the plan to find them</div>
+    );
+  }
+  const shape = formatShape(line.shape ?? []);
+  return (
+    <div class={`editor-entry-line ${kind} ${session.touches(line.rules) ? "touched" : ""}`}>
+      <button
+        type="button"
+        class="editor-entry"
+        aria-pressed={picking.has(role, line)}
+        title={`${label}  ${numbers}  ${shape}`}
+        onClick={() => picking.pick(role, line)}
+      >
+        <Key text={label} />
+        {count > 1 && <span class="editor-numbers small">{numbers || `×${formatInteger(count)}`}</span>}
+        <span class="editor-entry-shape mono muted">{shape}</span>
+      </button>
+      {count > 1 && (
+        <button
+          type="button"
+          class="editor-unfold muted"
+          aria-expanded={is_open}
+          aria-label={`List the ${counted(count, "key")} of ${label}`}
+          onClick={toggle}
+        >
+          <Icon name="chevron" />
+        </button>
       )}
     </div>
   );

@@ -1,24 +1,19 @@
 /** Suggested rules, to preview in the plan and to accept singly or all at once. */
 import { Badge, Button, counted, Empty, Notice, Select, useJob, useQuery } from "@kit";
 import { useEffect, useState } from "preact/hooks";
+import type { Proposal } from "../messages/editor.generated";
 import { useEditor } from "./context";
-import type { Suggestion } from "./types";
-
-interface Suggested {
-  base: string;
-  suggestions: Suggestion[];
-}
 
 export function Suggestions({ onClose }: { onClose(): void }) {
-  const { session, ask, append } = useEditor();
+  const { session, ask, write } = useEditor();
   const job = useJob("editor", "suggest");
-  const { data } = useQuery<Suggested | null>("editor.suggested");
+  const { data } = useQuery("editor.suggested");
   // The text that the user chose in place of a guess, by the guess's own.
   const [chosen, setChosen] = useState<Record<string, string>>({});
   const [isAsking, setAsking] = useState(true);
   const suggest = async () => {
     setAsking(true);
-    await ask("suggest");
+    await ask("editor.suggest", {});
     setAsking(false);
   };
   useEffect(() => {
@@ -26,7 +21,7 @@ export function Suggestions({ onClose }: { onClose(): void }) {
     return () => session.look({ preview: "" });
   }, []);
 
-  const all = data?.suggestions ?? [];
+  const all = data?.proposals ?? [];
   const isBusy = isAsking || job.state === "running";
   const isFresh = data?.base === session.box.text;
   const lines = (positions: number[]) => positions.map((at) => chosen[all[at].text] ?? all[at].text).join("\n");
@@ -38,17 +33,17 @@ export function Suggestions({ onClose }: { onClose(): void }) {
         <Button disabled={!isFresh} pressed={isShown} onClick={() => session.look({ preview: isShown ? "" : text })}>
           Preview{suffix}
         </Button>
-        <Button disabled={!isFresh} onClick={() => data && append(data.base, text) && then()}>
+        <Button disabled={!isFresh} onClick={() => data && write(data.base, { text, replaces: 0 }) && then()}>
           Accept{suffix}
         </Button>
       </>
     );
   };
-  const choose = (suggestion: Suggestion, text: string) => {
+  const choose = (suggestion: Proposal, text: string) => {
     setChosen({ ...chosen, [suggestion.text]: text });
     session.look({ preview: "" });
   };
-  const guesses = all.filter(({ check }) => check).length;
+  const guesses = all.filter(({ question }) => question).length;
 
   return (
     <section class="editor-drawer" aria-label="Suggestions" aria-busy={isBusy}>
@@ -58,7 +53,7 @@ export function Suggestions({ onClose }: { onClose(): void }) {
           {isBusy
             ? "Comparing the two sides…"
             : !isFresh
-              ? data && "The rules have changed since."
+              ? job.state !== "failed" && "The rules have changed since."
               : all.length > 0 && counted(all.length, "rule") + (guesses ? `, ${guesses} to check` : "")}
         </span>
         {!isBusy && !isFresh && <Button onClick={suggest}>Suggest again</Button>}
@@ -81,14 +76,14 @@ export function Suggestions({ onClose }: { onClose(): void }) {
   );
 }
 
-function Described({ suggestion, text, choose }: { suggestion: Suggestion; text: string; choose(text: string): void }) {
-  const { rule, evidence, confidence, tensors, reason, check, alternatives, needs } = suggestion;
-  const readings = alternatives.map((other): [string, string] => [other.text, other.label]);
+function Described({ suggestion, text, choose }: { suggestion: Proposal; text: string; choose(text: string): void }) {
+  const { evidence, confidence, tensors, label: reason, question: check, options, needs } = suggestion;
+  const readings = options.map((other): [string, string] => [other.text, other.label]);
   return (
     <div class="grow editor-suggestion">
-      <code>{text === suggestion.text ? rule : text}</code>
+      <code>{text}</code>
       <div class="muted small">
-        <Badge tone={check ? "warning" : "ok"} title="The evidence, and the confidence">
+        <Badge tone={check ? "warning" : "info"} title="The evidence, and the confidence">
           {evidence} · {Math.round(confidence * 100)}%
         </Badge>{" "}
         {counted(tensors, "tensor")}. {reason}

@@ -5,7 +5,6 @@ import {
   counted,
   formatInteger,
   formatNumber,
-  JobProgress,
   Notice,
   type PanelDefinition,
   Pending,
@@ -22,70 +21,56 @@ import {
   useWidth,
 } from "@kit";
 import { useState } from "preact/hooks";
-import { CountChip, Key, Start, type Unread, useIsLive } from "./shared";
+import type { FindingRow, StatisticsRow, UnjudgedRow } from "../messages/health.generated";
+import { CountChip, Key, Start, useIsLive } from "./shared";
 import styles from "./shared.css";
 
-type Severity = "error" | "warning" | "note";
+type Figure = Exclude<keyof StatisticsRow, "key">;
+type Listing = "findings" | "statistics" | "unjudged";
 
-interface Finding {
-  key: string;
-  label: string;
-  severity: Severity;
-  message: string;
-}
-
-interface Scanned {
-  scanned: number;
-  sentence: string;
-  tone: Tone;
-  kinds: { finding: string; label: string; count: number; severity: Severity }[];
-}
-
-type Figure = "nan" | "inf" | "zero" | "min" | "max" | "mean" | "std" | "norm";
-type Statistics = { key: string } & Record<Figure, number>;
-
-const toneOf = (severity: Severity): Tone => (severity === "note" ? "neutral" : severity);
+const toneOf = (severity: FindingRow["severity"]): Tone => (severity === "note" ? "neutral" : severity);
 
 function Health() {
   const call = useCall();
   const job = useJob("health", "scan");
-  const summary = useQuery<Scanned | Unread>("health.summary");
+  const summary = useQuery("health.summary");
   const picked = useFilter<string>("finding");
-  const [chosen, setChosen] = useState<"findings" | "statistics">();
+  const [chosen, setChosen] = useState<Listing>();
   const isLive = useIsLive();
   const scan = () => call("health.scan");
 
   const { data } = summary;
   if (!data) return <Pending query={summary} />;
-  if (!("scanned" in data)) {
+  const { verdict } = data;
+  if (!verdict) {
     return (
-      <Start unread={data} job={job} start={scan} label="Scanning" action="Scan">
+      <Start unread={data} job={job} start={scan} label={data.stage} action="Scan">
         A scan finds NaNs, infinities, dead or duplicated weights, odd scales and float16 overflows.
       </Start>
     );
   }
-  const shown = chosen ?? (data.tone === "ok" ? "statistics" : "findings");
+  const shown = chosen ?? (verdict.tone === "ok" ? "statistics" : "findings");
+  const listings: [Listing, string][] = [
+    ["findings", "Findings"],
+    ["statistics", "Statistics"],
+  ];
+  if (verdict.unjudged || shown === "unjudged") listings.push(["unjudged", "Not judged"]);
   const pick = (finding: string) => {
     setChosen("findings");
     call("health.pick", { finding });
   };
   return (
     <div class="stack">
-      <JobProgress job={job} label="Scanning" />
-      <Notice tone={data.tone}>
-        {data.sentence} <span class="muted">{counted(data.scanned, "tensor")} scanned.</span>
+      <Notice tone={verdict.tone}>
+        {verdict.sentence}{" "}
+        <span class="muted">
+          {counted(verdict.scanned, "tensor")} scanned.
+          {verdict.unjudged > 0 && ` The scale of ${formatInteger(verdict.unjudged)} was not judged.`}
+        </span>
       </Notice>
       <div class="row wrap">
-        <Segmented<typeof shown>
-          label="Show"
-          value={shown}
-          onChange={setChosen}
-          options={[
-            ["findings", "Findings"],
-            ["statistics", "Statistics"],
-          ]}
-        />
-        {data.kinds.map(({ finding, label, count, severity }) => (
+        <Segmented label="Show" value={shown} onChange={setChosen} options={listings} />
+        {verdict.kinds.map(({ finding, label, count, severity }) => (
           <CountChip
             key={finding}
             label={label}
@@ -96,18 +81,25 @@ function Health() {
           />
         ))}
         <span class="grow" />
-        {isLive && (
-          <Button onClick={scan} disabled={job.state === "running"}>
-            Scan again
-          </Button>
-        )}
+        {isLive && <Button onClick={scan}>Scan again</Button>}
       </div>
-      {shown === "findings" ? <Findings /> : <StatisticsTable />}
+      {shown === "findings" ? <Findings /> : shown === "statistics" ? <StatisticsTable /> : <Unjudged />}
     </div>
   );
 }
 
-const FINDING_COLUMNS: Column<Finding>[] = [
+function Explained({ name, text }: { name: string; text: string }) {
+  return (
+    <>
+      <Key name={name} />
+      <div class="muted clip" title={text}>
+        {text}
+      </div>
+    </>
+  );
+}
+
+const FINDING_COLUMNS: Column<FindingRow>[] = [
   {
     title: "Finding",
     width: 112,
@@ -117,47 +109,54 @@ const FINDING_COLUMNS: Column<Finding>[] = [
       </Badge>
     ),
   },
-  {
-    title: "Tensor",
-    cell: ({ key, message }) => (
-      <>
-        <Key name={key} />
-        <div class="muted clip" title={message}>
-          {message}
-        </div>
-      </>
-    ),
-  },
+  { title: "Tensor", cell: ({ key, message, place }) => <Explained name={key} text={`${message} ${place}`.trim()} /> },
 ];
 
 function Findings() {
   const { showTensor } = useShell();
   return (
-    <Table<Finding>
+    <Table<FindingRow>
       label="Findings"
       columns={FINDING_COLUMNS}
-      rows={useRows<Finding>("health.rows")}
+      rows={useRows("health.rows")}
       rowHeight={42}
       height={336}
-      onSelect={showTensor && ((row) => showTensor(row.key))}
+      onSelect={showTensor && ((row) => row.is_tensor && showTensor(row.key))}
       empty="No findings among the selected tensors."
     />
   );
 }
 
-function countColumn(title: string, figure: Figure, width: number, alarming: boolean): Column<Statistics> {
+function Unjudged() {
+  const { showTensor } = useShell();
+  return (
+    <>
+      <p class="muted">These were checked for NaN and infinity, but a wrong scale in them would raise no alarm.</p>
+      <Table<UnjudgedRow>
+        label="Not judged"
+        columns={[{ title: "Tensor", cell: ({ key, reason }) => <Explained name={key} text={reason} /> }]}
+        rows={useRows("health.unjudged")}
+        rowHeight={42}
+        height={294}
+        onSelect={showTensor && ((row) => showTensor(row.key))}
+      />
+    </>
+  );
+}
+
+function countColumn(title: string, figure: Figure, width: number, alarming: boolean): Column<StatisticsRow> {
   const style = (count: number) => (!count ? "muted" : alarming ? "text-error" : "");
-  const cell = (row: Statistics) => <span class={style(row[figure])}>{formatInteger(row[figure])}</span>;
+  const cell = (row: StatisticsRow) => <span class={style(row[figure])}>{formatInteger(row[figure])}</span>;
   return { title, width, align: "right", sort: figure, cell };
 }
 
-function figureColumn(title: string, figure: Figure): Column<Statistics> {
+function figureColumn(title: string, figure: Figure): Column<StatisticsRow> {
   return { title, width: 58, align: "right", sort: figure, cell: (row) => formatNumber(row[figure], 3) };
 }
 
 const ALL_COLUMNS_WIDTH = 820;
 
-const statisticsColumns = (isWide: boolean): (Column<Statistics> | false)[] => [
+const statisticsColumns = (isWide: boolean): (Column<StatisticsRow> | false)[] => [
   { title: "Tensor", cell: ({ key }) => <Key name={key} /> },
   countColumn("NaN", "nan", 52, true),
   countColumn("Inf", "inf", 44, true),
@@ -177,10 +176,10 @@ function StatisticsTable() {
   const columns = statisticsColumns(width >= ALL_COLUMNS_WIDTH);
   return (
     <div ref={ref}>
-      <Table<Statistics>
+      <Table<StatisticsRow>
         label="Statistics"
         columns={isLive ? columns : columns.map((column) => column && { ...column, sort: undefined })}
-        rows={useRows<Statistics>("health.statistics", { ...sort })}
+        rows={useRows("health.statistics", { ...sort })}
         height={336}
         sort={sort}
         onSort={setSort}
@@ -191,7 +190,7 @@ function StatisticsTable() {
 }
 
 function InspectorSection({ tensorKey }: { tensorKey: string }) {
-  const { data = [] } = useQuery<Finding[]>("health.tensor", { key: tensorKey });
+  const { data = [] } = useQuery("health.tensor", { key: tensorKey });
   return (
     <>
       {data

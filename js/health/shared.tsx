@@ -6,14 +6,8 @@ import { useEffect } from "preact/hooks";
 /** False on a saved page, which answers only the requests that were recorded for it. */
 export const useIsLive = () => useShell().source.connection !== "saved";
 
-/** A tab's summary before its values are read. */
-export interface Unread {
-  nbytes: number;
-  starts_itself: boolean;
-}
-
 interface StartProps {
-  unread: Unread;
+  unread: { nbytes: number; starts_itself: boolean };
   job: Job;
   start(): void;
   label: string;

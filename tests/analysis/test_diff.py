@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 
 import ckpt_widgets as cw
 from ckpt_widgets.analysis.diff import summarize_diff
-from ckpt_widgets.analysis.diff_tree import DiffTree
-from ckpt_widgets.core import batches
+from ckpt_widgets.analysis.diff.tree import DiffTree
 from ckpt_widgets.core.dtypes import NUMPY
+from ckpt_widgets.core.scanning import batches
 
 
 def randn(*shape, seed=0):
@@ -144,16 +144,16 @@ def test_the_tree_adds_up():
     a = {f"model.layers.{n}.{name}": randn(3, seed=n) for n in (10, 2) for name in ("w", "b")} | {"model": randn(1)}
     b = a | {"model.layers.10.w": a["model.layers.10.w"] + 0.5, "head.fc.w": randn(2)}
     tree = DiffTree(cw.diff(a, b))
-    rows = {node.path: tree.describe(node) for node in tree.visible(tree.first_open)}
-    assert list(rows) == [
+    paths = [node.path for node in tree.visible(tree.first_open)]
+    assert paths == [
         *("head.fc.w", "model", "model.layers.", "model.layers.2."),
         *("model.layers.10.", "model.layers.10.b", "model.layers.10.w"),
     ]
-    layers = rows["model.layers."]
+    layers = tree.module("model.layers.")
     before = torch.cat([value for key, value in a.items() if "layers" in key])
-    assert (layers["counts"]["changed"], layers["counts"]["same"]) == (1, 3)
-    assert [layers["rel_l2"], layers["max_abs"]] == pytest.approx([0.5 * 3**0.5 / before.norm().item(), 0.5], 1e-6)
-    assert rows["model.layers.2."]["rel_l2"] == 0
+    assert (layers.counts["changed"], layers.counts["same"]) == (1, 3)
+    assert [layers.rel_l2, layers.max_abs] == pytest.approx([0.5 * 3**0.5 / before.norm().item(), 0.5], 1e-6)
+    assert tree.module("model.layers.2.").rel_l2 == 0
 
 
 def test_a_quantized_weight_changes_with_its_scale():
@@ -175,3 +175,50 @@ def test_a_few_values_that_move_by_one_step_are_no_offset():
     b = a.clone()
     b[:20] += 2**-7
     assert compare(a, b)[["status", "relation"]].tolist() == ["changed", ""]
+
+
+@pytest.mark.parametrize("size", [1.0, 0.02])
+def test_values_that_go_both_ways_are_no_offset_and_no_factor(size):
+    a = torch.full((128,), 1.5 * size).bfloat16()
+    a[0] = size / 2
+    steps = torch.ones(128, dtype=torch.int16)
+    steps[0], steps[-20:] = 2, -1
+    b = (a.view(torch.int16) + steps).view(torch.bfloat16)
+    assert compare(a, b)[["status", "relation"]].tolist() == ["changed", ""]
+
+
+def test_rounding_is_exact():
+    gain = 1 + randn(64) * 0.1
+    assert compare(gain, gain.bfloat16().float())["relation"] == "rounding"
+    assert compare(gain, (gain + 0.002 * randn(64, seed=1)).bfloat16())["relation"] == ""
+
+
+def test_a_filter_changes_no_verdict_of_a_module():
+    a = {f"h.{n}.{name}": randn(8, seed=n) for n in (0, 1, 10) for name in "abc"}
+    b = {key: value.bfloat16() for key, value in (a | {"h.1.c": a["h.1.c"] * 2}).items()}
+    frame = cw.diff(a, b)
+    tree = DiffTree(frame, (frame["relation"] == "rounding").to_numpy())
+    assert [tree.module(f"h.{n}.").is_frozen for n in (0, 1, 10)] == [True, False, True]
+    assert tree.module("h.1.") == DiffTree(frame).module("h.1.")
+    assert tree.module("h.1.").counts == {"changed": 1, "rounding": 2}
+    assert summarize_diff(frame).startswith("9 tensors: 1 changed, 8 changed only by rounding.")
+
+
+@pytest.mark.parametrize("head", [lambda w: w, torch.clone])
+def test_a_tied_key_or_a_dropped_mask_is_no_change(head):
+    w = randn(6, 4)
+    old = {"wte.weight": w, "h.0.attn.bias": torch.ones(1, 1, 4, 4).tril().bool()}
+    new = {"wte.weight": w, "lm_head.weight": head(w)}
+    for frame in (cw.diff(old, new), cw.diff(new, old)):
+        assert set(frame["status"]) == {"same"}
+        assert frame["relation"].to_dict() == {"wte.weight": "", "h.0.attn.bias": "mask", "lm_head.weight": "tied"}
+        assert "leaves out 1 tied key and 1 mask" in summarize_diff(frame)
+
+
+def test_a_head_of_its_own_or_a_pruning_mask_is_a_change():
+    w = randn(6, 4)
+    frame = cw.diff({"wte.weight": w, "attn.weight_mask": torch.ones(4, 4)}, {"wte.weight": w, "lm_head.weight": -w})
+    assert frame["status"].tolist() == ["same", "removed", "added"]
+    trained = w + 1
+    frame = cw.diff({"wte.weight": w}, {"wte.weight": trained, "lm_head.weight": trained})
+    assert frame["status"].tolist() == ["changed", "changed"]

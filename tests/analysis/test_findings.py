@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import ckpt_widgets as cw
-from ckpt_widgets.analysis.findings import findings, summarize_findings
+from ckpt_widgets.analysis.findings import examine, findings, summarize_findings
 from ckpt_widgets.analysis.layout import layout_frame
 from ckpt_widgets.checks import check_dimensions
-from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.record import TensorRecord, computed_record
 from ckpt_widgets.formats.contents import Contents
 from ckpt_widgets.formats.files.derived_blobs import UnreadableBlob
 
@@ -166,6 +166,76 @@ def test_every_readable_case_of_the_corpus(shared):
 @pytest.mark.hub
 @pytest.mark.parametrize("name", HUB_MODELS)
 def test_public_models_give_no_alarm(name):
+    assert alarms(hub_file(name)) == []
+
+
+def hub_file(name):
     from huggingface_hub import hf_hub_download
 
-    assert alarms(hf_hub_download(name, "model.safetensors")) == []
+    return hf_hub_download(name, "model.safetensors")
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("google-t5/t5-small", ["shared.weight"]),
+        ("timm/resnet18.a1_in1k", ["fc.weight", "conv1.weight"]),
+        ("sentence-transformers/all-MiniLM-L6-v2", ["embeddings.word_embeddings.weight", "pooler.dense.weight"]),
+    ],
+)
+def test_a_scaled_embedding_or_head_of_a_public_model_is_the_only_alarm(name, keys):
+    checkpoint = cw.Checkpoint(hub_file(name))
+    sound = checkpoint.stats()
+    for key in keys:
+        for factor in (1e4, 1e-4):
+            stats = sound.copy()
+            stats.loc[key, ["min", "max", "mean", "std", "norm"]] *= factor
+            frame = findings(checkpoint, stats=stats).query("alarm and finding != 'float16'")
+            assert frame[["key", "finding"]].to_numpy().tolist() == [[key, "scale"]]
+
+
+@pytest.mark.parametrize("factor", [1e4, 1e-4])
+@pytest.mark.parametrize("key", ["embed.weight", "head.weight", "pos_embed", "norm.weight"])
+def test_a_tensor_without_siblings_is_judged_against_the_rest(key, factor):
+    weights = model() | {"head.weight": torch.randn(3, 16) * 0.02, "pos_embed": torch.randn(1, 9, 16) * 0.02}
+    weights["norm.weight"] = 1 + torch.randn(16) * 0.1
+    weights[key] *= factor
+    assert alarms(weights) == [(key, "scale")]
+
+
+def test_what_was_not_judged_is_named():
+    weights = model() | {"head.bias": torch.randn(9), "bn.running_var": torch.rand(9)}
+    unjudged = examine(cw.Checkpoint(weights)).unjudged
+    assert list(unjudged.index) == ["head.bias", "bn.running_var"]
+    assert list(examine(cw.Checkpoint({"embed.weight": torch.randn(4, 4)})).unjudged.index) == ["embed.weight"]
+
+
+@pytest.mark.parametrize(
+    ("where", "words"),
+    [((2, 5), "at [2, 5]"), ((slice(None), 5), "in all of column 5"), (3, "at index 3 of the first axis")],
+)
+def test_an_element_a_column_or_a_row_is_named(where, words):
+    weight = torch.randn(8, 8)
+    weight[where] = torch.inf
+    assert findings({"w": weight})["message"][0].endswith(f"infinite, {words}.")
+
+
+def test_a_read_that_fails_does_not_stop_the_scan():
+    def fail():
+        raise cw.CheckpointError("It is too large to unpack.")
+
+    records = dict(cw.Checkpoint(model() | {"z": torch.tensor([torch.nan])}).records)
+    records["layers.3.q.weight"] = computed_record(fail, "float32", (16, 16))
+    frame = findings(Contents({"state_dict": records}))
+    assert frame[["key", "finding"]].to_numpy().tolist() == [["z", "nan"], ["layers.3.q.weight", "unread"]]
+    assert frame["message"][1] == "It is too large to unpack."
+    with pytest.raises(cw.CheckpointError, match="too large"):
+        findings(Contents({"state_dict": {"w": records["layers.3.q.weight"]}}))
+
+
+def test_each_stage_has_a_progress_of_its_own():
+    weights, heard = model(), []
+    weights["layers.4.q.weight"] = weights["layers.1.q.weight"].clone()
+    examine(cw.Checkpoint(weights), progress=lambda done, total: heard.append(done / total), on_stage=heard.append)
+    assert heard[heard.index("Checking for duplicates") :] == ["Checking for duplicates", 0, 1]

@@ -3,29 +3,12 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.editor_page import Editor
-
-SET_UP = """
-import time, numpy as np, ckpt_widgets as cw
-rng = np.random.default_rng(0)
-def model(stack, **shapes):
-    return {
-        f"{stack}.{i}.{name.replace('__', '.')}.weight": rng.normal(size=shape).astype("float32")
-        for i in range(3) for name, shape in shapes.items()
-    }
-source = model("blocks", ln=[4], mlp__fc=[4, 6]) | {"head.weight": np.ones((5, 4), "float32")}
-target = model("layers", norm=[4], mlp__fc=[6, 4]) | {"head.weight": np.ones((5, 4), "float32")}
-"""
-COMPLETE = "blocks -> layers\nln -> norm\nfc.weight | transpose\n"
+from tests.browser.editor_page import COMPLETE, SET_UP, Editor, opener
 
 
 @pytest.fixture
 def show(notebook):
-    def show(arguments="source, target", before=""):
-        notebook.page.evaluate("localStorage.clear()")
-        return Editor(notebook.show(f"{SET_UP}\n{before}\neditor = cw.KeyMappingEditor({arguments}); editor"))
-
-    return show
+    return opener(notebook)
 
 
 def test_it_opens_on_prefixes_overlap_and_unmatched_keys(show):
@@ -44,7 +27,7 @@ def test_typing_repaints_the_plan_and_reaches_python(show, notebook):
     editor.expect_filled(4)
     expect(editor.widget.locator(".match-count")).to_have_text(["6", "3", "0"])
     expect(editor.rows.first).to_contain_text("shape mismatch")
-    expect(editor.rows.first).to_contain_text("blocks.#.mlp.fc.weight→layers.#.mlp.fc.weight×34 × 66 × 4")
+    expect(editor.rows.first).to_contain_text("blocks.#.mlp.fc.weight→layers.#.mlp.fc.weight×30–2 → 0–24 × 66 × 4")
     assert notebook.value("editor.rules") == "blocks -> layers\nln -> norm\nnothing -> here"
 
     editor.keyboard.press("ArrowUp")

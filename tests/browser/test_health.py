@@ -97,6 +97,55 @@ def test_a_failed_scan_says_why(notebook, weights, saved):
     saved("m.safetensors", {"other": torch.ones(1)})
     panel.get_by_role("button", name="Scan again").click()
     expect(panel.get_by_role("alert")).to_contain_text("m.safetensors")
+    expect(panel).not_to_contain_text("No alarms")
+
+
+def test_scanning_again_reads_a_live_model_as_it_is_now(notebook):
+    notebook.run("import torch\nlive = torch.nn.Linear(8, 8)")
+    _, panel = explore(notebook, "Health", "live")
+    expect(panel).to_contain_text("No alarms.")
+    notebook.run("live.half().weight.data[2, 5] = 1e5 * torch.ones(())")
+    panel.get_by_role("button", name="Scan again").click()
+    expect(rows(panel).first).to_contain_text("1 of 64 values is infinite, at [2, 5].")
+
+
+def test_a_finding_opens_the_inspector_on_the_bad_value(notebook, saved):
+    weight = torch.randn(700, 900)
+    weight[613, 801] = torch.nan
+    widget, panel = explore(notebook, "Health", saved("m.safetensors", {"fc.weight": weight}))
+    expect(rows(panel).first).to_contain_text("at [613, 801]")
+    rows(panel).first.click()
+    expect(widget.get_by_role("group", name="Inspector")).to_contain_text("1 NaN, at [613, 801]")
+
+
+def test_a_scaled_embedding_is_an_alarm_and_the_unjudged_are_listed(notebook, weights, saved):
+    more = {"embed.weight": torch.randn(20, 8) * 1e4, "head.bias": torch.randn(8)}
+    _, panel = explore(notebook, "Health", saved("m.safetensors", weights | more))
+    expect(panel.get_by_role("status")).to_contain_text("embed.weight is far off the usual scale.")
+    expect(panel.get_by_role("status")).to_contain_text("The scale of 1 was not judged.")
+    panel.get_by_role("button", name="Not judged").click()
+    expect(rows(panel)).to_contain_text(["head.bias"])
+
+
+def test_the_duplicate_check_has_a_progress_of_its_own(notebook, tmp_path):
+    notebook.run(f"""
+import os, time, numpy as np
+from ckpt_widgets.core.record import computed_record
+from ckpt_widgets.formats.contents import Contents
+reads = []
+def values():
+    reads.append(1)
+    while len(reads) > 2 and not os.path.exists({str(tmp_path / "go")!r}):
+        time.sleep(0.02)
+    return np.arange(64, dtype="float32").reshape(8, 8)
+records = {{f"{{name}}.weight": computed_record(values, "float32", (8, 8)) for name in "ab"}}
+twins = Contents({{"state_dict": records}})""")
+    _, panel = explore(notebook, "Health", "twins")
+    try:
+        expect(panel.get_by_role("progressbar", name="Checking for duplicates")).to_have_attribute("aria-valuenow", "0")
+    finally:
+        (tmp_path / "go").touch()
+    expect(panel).to_contain_text("b.weight duplicates another")
 
 
 def test_layout_tells_a_transposed_view_from_nans(notebook, saved):
@@ -150,6 +199,52 @@ def test_diff_through_rules(notebook, weights, saved):
     panel.get_by_label("Through the rules").uncheck()
     panel.get_by_role("button", name="Compare again").click()
     expect(panel).to_contain_text("No key is on both sides")
+
+
+def test_a_filter_changes_no_verdict_and_rounding_is_frozen(notebook, weights, saved):
+    weights |= {f"decoder.layers.1.{name}.weight": torch.randn(8, 8).bfloat16().float() for name in "qk"}
+    tuned = weights | {"decoder.layers.1.fc.weight": torch.randn(8, 8)}
+    tuned = {key: value.bfloat16() for key, value in tuned.items()}
+    widget, panel = explore(notebook, "Diff", f"{saved('a.pt', weights)}, compare={saved('b.safetensors', tuned)}")
+    expect(rows(panel).filter(has_text="encoder.layers")).to_contain_text("4 frozenbut for rounding")
+    panel.get_by_role("button", name="same 2").click()
+    block = rows(panel).filter(has_text="decoder.layers.1")
+    expect(rows(panel)).to_have_count(3)
+    expect(block).to_contain_text("1 changed2 same")
+    panel.get_by_role("button", name="rounding 7").click()
+    widget.get_by_placeholder("Search keys").fill("decoder")
+    expect(rows(panel)).to_have_count(4)
+    expect(rows(panel).first).to_contain_text("1 changed3 rounding2 same")
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_gpt2s_hub_file_is_the_same_as_its_live_model(notebook):
+    notebook.run("""
+import huggingface_hub, transformers
+file = huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+live = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")""")
+    _, panel = explore(notebook, "Diff", "file, compare=live")
+    expect(panel.get_by_role("status")).to_contain_text("are the same. One side leaves out 1 tied key and 6 masks")
+    expect(rows(panel).filter(has_text="transformer").first).to_contain_text("76 frozen")
+
+
+def test_diff_shows_what_the_rules_get_wrong_and_opens_the_source(notebook, saved):
+    a = {key: torch.randn(4) for key in ("junk", "a.w", "b.w", "c.w")}
+    other = saved("b.safetensors", {"x.w": a["a.w"], "b.w": a["b.w"], "c.w": a["c.w"]})
+    widget, panel = explore(notebook, "Diff", f"{saved('a.pt', a)}, compare={other}, rules='junk | drop\\na -> x'")
+    expect(panel.get_by_role("status")).to_have_text("All 3 tensors are the same.")
+    rows(panel).filter(has_text="x.w").click()
+    expect(widget.get_by_role("group", name="Inspector")).to_contain_text("Diff as x.w")
+
+    open_tab(widget, "Diff")
+    notebook.run("w.converter.rules = 'a -> b\\nc.w | reshape 3'")
+    panel.get_by_role("button", name="Compare again").click()
+    expect(panel.get_by_role("alert")).to_contain_text("1 not compared because a rule fails")
+    expect(rows(panel).filter(has_text="b.w")).to_contain_text("collision")
+    expect(rows(panel).filter(has_text="c.w")).to_contain_text("error")
+    notebook.run("w._editor.rules = 'a | transp'")
+    expect(panel.get_by_role("alert")).to_contain_text("The rules have an error.")
 
 
 def test_a_saved_page_asks_nothing_that_it_cannot_answer(browser, weights, tmp_path):

@@ -60,7 +60,7 @@ def test_a_bad_line_keeps_the_last_plan_but_is_never_exported_past(editor, tmp_p
 
 @pytest.mark.parametrize("typed", ["model.rules", "blocks\u200b -> layers"])
 def test_typed_text_is_kept_to_the_character(editor, typed):
-    assert editor._panel.screen(typed=typed, seen=0)["displaced"] is None
+    assert editor._panel.screen(typed=typed, seen=0).displaced is None
     assert editor.rules == typed
 
 

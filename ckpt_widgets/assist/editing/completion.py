@@ -3,14 +3,13 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, repeat
 
-from ckpt_widgets.assist.editing.lookup import template_of
-from ckpt_widgets.assist.fixes.pairing import skeleton
 from ckpt_widgets.core.wording import counted
+from ckpt_widgets.model.templates import fold_digits
 from ckpt_widgets.plan.plan import Plan
+from ckpt_widgets.rules import Capture, Name, number_captures, print_name
 from ckpt_widgets.rules.ops import USAGE
-from ckpt_widgets.rules.writing import number_names, quote
 
 _MAX_OPTIONS = 60
 _MAX_CAPTURES = 8
@@ -42,12 +41,9 @@ def completions(plan: Plan, typed: str) -> tuple[str, list[Completion]]:
     pattern, arrow, template = before.replace("→", "->").partition("->")
     run = (template if arrow else pattern).strip()
     in_use = _NUMBER_CAPTURE.findall(run)
-    free = [
-        name
-        for name in (_NUMBER_CAPTURE.findall(pattern) if arrow else islice(number_names(), _MAX_CAPTURES))
-        if name not in in_use
-    ]
-    templates = _templates(plan, of_target=bool(arrow) and plan.planner.target is not None)
+    unused = (capture.name for capture in islice(number_captures(), _MAX_CAPTURES))
+    free = [name for name in (_NUMBER_CAPTURE.findall(pattern) if arrow else unused) if name not in in_use]
+    templates = _templates(plan, of_target=bool(arrow) and plan.target is not None)
     return word, _continuations(templates, run, word, free)
 
 
@@ -57,7 +53,7 @@ def _templates(plan: Plan, *, of_target: bool) -> dict[str, tuple[bool, int]]:
     templates: dict[str, tuple[bool, int]] = {}
     for row in plan.folded:
         if row.status not in absent:
-            is_open, count = templates.get(template := template_of(row), (False, 0))
+            is_open, count = templates.get(template := row.family, (False, 0))
             templates[template] = is_open or row.status in ("missing", "unexpected"), count + row.count
     return templates
 
@@ -83,12 +79,10 @@ def _continuations(templates: dict[str, tuple[bool, int]], run: str, word: str, 
 
 
 def _fits(typed: str, segment: str) -> bool:
-    return "{" in typed or typed.strip('"') == segment or ("#" in segment and skeleton(typed) == skeleton(segment))
+    return (
+        "{" in typed or typed.strip('"') == segment or ("#" in segment and fold_digits(typed) == fold_digits(segment))
+    )
 
 
 def _written(segments: tuple[str, ...], free: list[str]) -> str:
-    names = (f"{{{name}}}" for name in free)
-    return ".".join(
-        "".join(next(names, "0") if part == "#" else quote(part) for part in re.split("(#)", segment) if part)
-        for segment in segments
-    )
+    return print_name(Name.numbered(".".join(segments), chain(map(Capture, free), repeat("0"))))

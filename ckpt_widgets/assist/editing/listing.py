@@ -1,26 +1,25 @@
 """A plan as the editor lists it. All of it works on folded rows, so its cost does not grow with the keys."""
 
-from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Sequence, Set
+from dataclasses import dataclass, replace
+from typing import Literal, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ckpt_widgets.analysis.overlap import key_overlap, prefix_of, top_prefixes
-from ckpt_widgets.assist.editing.lookup import template_of
-from ckpt_widgets.assist.fixes.pairing import skeleton
+from ckpt_widgets.analysis.overlap import prefix_of
 from ckpt_widgets.assist.shapes import shape_fixes
 from ckpt_widgets.core.keys import natural_order
-from ckpt_widgets.plan.engine.columns import Rows
-from ckpt_widgets.plan.plan import FoldedRow, Plan, Stop
-from ckpt_widgets.plan.planner import Planner
+from ckpt_widgets.core.strides import Shape
+from ckpt_widgets.model.templates import fold_digits
+from ckpt_widgets.plan.plan import FoldedRow, Plan, Row
 
-_MAX_UNMATCHED_TEMPLATES = 60
-_MAX_SOURCES = 4
+MOST_SOURCES = 4
 
-_last_search: WeakKeyDictionary[FoldedRow, tuple[str, Rows]] = WeakKeyDictionary()  # so that scrolling costs nothing
+Status = Literal["error", "collision", "shape_mismatch", "unexpected", "missing", "dtype_mismatch", "dropped", "ok"]
+
+# So that scrolling costs nothing.
+_last_search: WeakKeyDictionary[FoldedRow, tuple[str, np.ndarray]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -31,121 +30,168 @@ class Filter:
     selection: np.ndarray | None = None  # a mask over the source's keys
 
 
-def describe_sides(planner: Planner) -> dict[str, Any]:
-    """Both sides before any rule: their sizes, commonest prefixes, and the keys that they share by name."""
-    sides = {"source": planner.source, "target": planner.target}
-    shared = 0 if planner.target is None else key_overlap(planner.source, planner.target).shared
-    return {
-        role: None
-        if side is None
-        else {"name": side.name, "keys": len(side), "shared": shared, "prefixes": list(map(vars, top_prefixes(side)))}
-        for role, side in sides.items()
-    }
+@dataclass(frozen=True)
+class PlanLine:
+    """One key of the plan, or a folded row of them."""
+
+    label: str
+    key: str  # a real key of the row
+    source: str  # and its first source
+    sources: Sequence[str]
+    source_count: int
+    shape: Shape | None
+    target_shape: Shape | None
+    dtype: str | None
+    target_dtype: str | None
+    status: Status
+    hint: str
+    fix: str  # the kind of op that would fix its shape
+    rules: tuple[int, ...]
+    is_proven: bool
+    is_member: bool = False  # of the unfolded row above
+    # Of a folded row.
+    name: str = ""
+    count: int = 1
+    numbers: str = ""
+    is_open: bool = False
 
 
-def list_rows(plan: Plan, wanted: Filter, unfolded: Collection[str], start: int, stop: int) -> tuple[int, list[Any]]:
+@dataclass(frozen=True)
+class UnmatchedLine:
+    kind: Literal["prefix", "entry", "member"]
+    name: str  # by which it is opened or closed
+    label: str
+    count: int
+    is_open: bool = False
+    key: str = ""  # a real key that it stands for
+    numbers: str = ""
+    shape: Shape | None = None
+    rules: tuple[int, ...] = ()
+
+
+def list_rows(
+    plan: Plan, wanted: Filter, unfolded: Collection[str], start: int, stop: int, proven: Set[str] = frozenset()
+) -> tuple[int, list[PlanLine]]:
     """How many lines the table has, and those from `start` to `stop`. An unfolded row is followed by its keys."""
-    shown: list[tuple[FoldedRow, int, dict[str, Any]]] = []
-    total = 0
+    lines, total = [], 0
     for row in plan.folded:
         if wanted.status not in ("", row.status) or (wanted.line and wanted.line not in row.rules):
             continue
-        members = _members(plan, row, wanted)
+        members = _members(row, wanted)
         if not len(members):
             continue
-        name = f"{row.template} {row.status} {row.example}"
-        is_open = len(members) > 1 and name in unfolded
+        is_open = len(members) > 1 and _name(row) in unfolded
         if start <= total < stop:
-            folded = {"name": name, "label": row.template, "count": len(members), "isOpen": is_open}
-            shown.append((row, members[0], folded | _listed(row.source_templates) if len(members) > 1 else {}))
+            line = key_line(row.members(members[:1])[0], proven)
+            lines.append(_folded_line(line, row, members, is_open, proven) if len(members) > 1 else line)
         total += 1
         if is_open:
-            in_view = members[max(start - total, 0) : max(stop - total, 0)]
-            shown += [(row, member, {"isMember": True}) for member in in_view]
+            in_view = row.members(members[max(start - total, 0) : max(stop - total, 0)])
+            lines += [replace(key_line(member, proven), is_member=True) for member in in_view]
             total += len(members)
-    ids = [member for _, member, _ in shown]
-    lines = zip(shown, plan.keys(ids), plan.sources(ids), strict=True)
-    return total, [key_line(row, key, sources) | rest for (row, _, rest), key, sources in lines]
+    return total, lines
 
 
-def unmatched_by_prefix(plan: Plan, status: str, wanted: Filter) -> list[dict[str, Any]]:
-    """The templates of one status under their prefixes, largest group first. `hidden` counts keys left unlisted."""
-    counts: Counter[str] = Counter()
-    groups: dict[str, dict[str, dict[str, Any]]] = {}
+def list_unmatched(
+    plan: Plan, status: str, wanted: Filter, toggled: Collection[str], start: int, stop: int
+) -> tuple[int, list[UnmatchedLine]]:
+    """The same for the keys of one status, under their prefixes. Prefixes start open, and folded entries closed."""
+    groups: dict[str, list[tuple[FoldedRow, np.ndarray]]] = {}
     for row in plan.folded:
-        if row.status == status and len(members := _members(plan, row, wanted)):
-            key = row.example if len(members) == row.count else plan.keys(members[:1])[0]
-            counts[prefix := prefix_of(template_of(row))] += len(members)
-            templates, template = groups.setdefault(prefix, {}), template_of(row)
-            if template in templates:
-                templates[template].update(label=template, count=templates[template]["count"] + len(members))
-            else:
-                shape = row.target_shape if status == "missing" else row.shape
-                label = template if len(members) > 1 else key
-                templates[template] = {
-                    "label": label,
-                    "key": key,
-                    "count": len(members),
-                    "shape": shape,
-                    "rules": row.rules,
-                }
-    listed = []
-    room = _MAX_UNMATCHED_TEMPLATES
-    for prefix, count in counts.most_common(_MAX_UNMATCHED_TEMPLATES):
-        entries = [groups[prefix][template] for template in sorted(groups[prefix], key=natural_order)[: max(room, 1)]]
-        room -= len(entries)
-        hidden = count - sum(entry["count"] for entry in entries)
-        listed.append({"prefix": prefix, "count": count, "entries": entries, "hidden": hidden})
-    return listed
+        if row.status == status and len(members := _members(row, wanted)):
+            groups.setdefault(prefix_of(row.family), []).append((row, members))
+    sizes = {prefix: sum(len(members) for _, members in rows) for prefix, rows in groups.items()}
+    lines, total = [], 0
+    for prefix in sorted(groups, key=lambda prefix: -sizes[prefix]):
+        if start <= total < stop:
+            lines.append(UnmatchedLine("prefix", prefix, prefix, sizes[prefix], prefix not in toggled))
+        total += 1
+        entries = [] if prefix in toggled else groups[prefix]
+        if total < stop:  # below the window, the order does not matter
+            entries.sort(key=lambda entry: (natural_order(entry[0].family), natural_order(entry[0].example)))
+        for row, members in entries:
+            is_open = len(members) > 1 and _name(row) in toggled
+            if start <= total < stop:
+                lines.append(_entry(row, members, is_open))
+            total += 1
+            if is_open:
+                in_view = row.keys(members[max(start - total, 0) : max(stop - total, 0)])
+                lines += [_single(row, key, "member") for key in in_view]
+                total += len(members)
+    return total, lines
 
 
-def key_line(row: FoldedRow, key: str, sources: Sequence[str]) -> dict[str, Any]:
-    """The table's line for one key of a row."""
-    fixes = () if row.shape is None or row.target_shape is None else shape_fixes(row.shape, row.target_shape)
-    return _listed(sources) | {
-        "label": key,
-        "count": 1,
-        "key": key,
-        "source": sources[0] if sources else "",
-        "shape": row.shape,
-        "targetShape": row.target_shape,
-        "dtype": row.dtype,
-        "targetDtype": row.target_dtype,
-        "status": row.status,
-        "hint": row.hint,
-        "fix": fixes[0].kind if fixes and row.status == "shape_mismatch" else "",
-        "rules": row.rules,
-    }
+def key_line(row: Row, proven: Set[str]) -> PlanLine:
+    is_misshapen = row.status == "shape_mismatch"
+    fixes = shape_fixes(row.shape or (), row.target_shape or (), row.key) if is_misshapen else ()
+    return PlanLine(
+        label=row.key,
+        key=row.key,
+        source=row.sources[0] if row.sources else "",
+        sources=row.sources[:MOST_SOURCES],
+        source_count=len(row.sources),
+        shape=row.shape,
+        target_shape=row.target_shape,
+        dtype=row.dtype,
+        target_dtype=row.target_dtype,
+        status=cast(Status, row.status),
+        hint=row.hint,
+        fix=fixes[0].kind if fixes else "",
+        rules=row.rules,
+        is_proven=row.status != "dropped" and row.key in proven,
+    )
 
 
-def stop_line(stop: Stop, rule: str) -> dict[str, Any]:
-    """One step of a key's way through the rules."""
-    keys = {"keys": stop.keys[:_MAX_SOURCES], "keyCount": len(stop.keys)}
-    return keys | {"line": stop.line, "rule": rule, "shape": stop.shape, "dtype": stop.dtype}
+def _folded_line(first: PlanLine, row: FoldedRow, members: np.ndarray, is_open: bool, proven: Set[str]) -> PlanLine:
+    return replace(
+        first,
+        label=row.template,
+        sources=row.source_templates[:MOST_SOURCES],
+        source_count=len(row.source_templates),
+        is_proven=first.is_proven and all(key in proven for key in row.keys(members)),
+        name=_name(row),
+        count=len(members),
+        numbers=row.numbers if len(members) == row.count else f"{len(members):,} of {row.numbers}",
+        is_open=is_open,
+    )
 
 
-def _listed(sources: Sequence[str]) -> dict[str, Any]:
-    return {"sources": sources[:_MAX_SOURCES], "sourceCount": len(sources)}
+def _entry(row: FoldedRow, members: np.ndarray, is_open: bool) -> UnmatchedLine:
+    first = _single(row, row.keys(members[:1])[0], "entry")
+    if len(members) == 1:
+        return first
+    numbers = row.key_numbers if len(members) == row.count else ""
+    return replace(first, name=_name(row), label=row.template, count=len(members), is_open=is_open, numbers=numbers)
 
 
-def _members(plan: Plan, row: FoldedRow, wanted: Filter) -> Rows:
-    members = _matching(plan, row, wanted.search)
+def _single(row: FoldedRow, key: str, kind: Literal["entry", "member"]) -> UnmatchedLine:
+    shape = row.target_shape if row.status == "missing" else row.shape
+    return UnmatchedLine(kind, f"{kind} {key}", key, 1, key=key, shape=shape, rules=row.rules)
+
+
+def _name(row: FoldedRow) -> str:
+    return f"{row.template} {row.status} {row.example}"
+
+
+def _members(row: FoldedRow, wanted: Filter) -> np.ndarray:
+    """The positions of those that pass the filter."""
+    members = _matching(row, wanted.search)
     if wanted.selection is None or row.status == "missing":
         return members
-    places = plan.places[members]
-    return members[(places < len(wanted.selection)) & wanted.selection.take(places, mode="clip")]
+    places = row.source_positions[members]
+    return members[(places >= 0) & wanted.selection.take(places, mode="clip")]
 
 
-def _matching(plan: Plan, row: FoldedRow, search: str) -> Rows:
-    """The row's members whose key or source holds the text. Only a search for numbers looks at single keys."""
+def _matching(row: FoldedRow, search: str) -> np.ndarray:
+    """The members whose key or source holds the text. Only a search for numbers looks at single keys."""
     if not search:
-        return row.rows
+        return np.arange(row.count)
     search, templates = search.lower(), [text.lower() for text in (row.template, *row.source_templates)]
     if any(search in template for template in templates):
-        return row.rows
-    if row.count == 1 or not any(skeleton(search) in skeleton(template) for template in templates):
-        return row.rows[:0]
+        return np.arange(row.count)
+    if row.count == 1 or not any(fold_digits(search) in fold_digits(template) for template in templates):
+        return np.arange(0)
     if _last_search.get(row, ("",))[0] != search:
-        named = zip(plan.keys(row.rows), plan.sources(row.rows), strict=True)
-        _last_search[row] = search, row.rows[[search in "\n".join([key, *sources]).lower() for key, sources in named]]
+        named = zip(row.keys(), row.sources(), strict=True)
+        _last_search[row] = search, np.flatnonzero([search in "\n".join([key, *each]).lower() for key, each in named])
     return _last_search[row][1]

@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+import time
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,24 +13,45 @@ import traitlets
 
 from ckpt_widgets.assist.editing import listing
 from ckpt_widgets.assist.editing.completion import completions
-from ckpt_widgets.assist.editing.lookup import find_row
-from ckpt_widgets.assist.fixes.generalize import appended
-from ckpt_widgets.assist.fixes.remedies import pair_remedies, row_remedies
-from ckpt_widgets.converter import Converter, planner_of, watch_rules
+from ckpt_widgets.assist.fixes import pair_fixes, row_fixes
+from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
-from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.export import DestinationExistsError, ExportReport
+from ckpt_widgets.formats.contents import MAIN_GROUP
 from ckpt_widgets.plan.plan import Plan
-from ckpt_widgets.rules.syntax import RuleError, read_rules
-from ckpt_widgets.widgets.base import Panel, Scope, answers
+from ckpt_widgets.rules import RuleError, read_rules
+from ckpt_widgets.rules.proposal import appended
+from ckpt_widgets.verify.frameworks import is_live_model
+from ckpt_widgets.widgets.base import Page, Panel, Scope, Tone, answers
 from ckpt_widgets.widgets.base.panel import Request
-from ckpt_widgets.widgets.editor.draft import Draft, RulesFile
+from ckpt_widgets.widgets.editor import describing
+from ckpt_widgets.widgets.editor.draft import Draft, same_mapping
+from ckpt_widgets.widgets.editor.exporting import ExportForm
+from ckpt_widgets.widgets.editor.messages import (
+    Completions,
+    Detail,
+    Exported,
+    FileState,
+    LayerRow,
+    Outlook,
+    Proposals,
+    Screen,
+    Side,
+    Span,
+)
+from ckpt_widgets.widgets.editor.proving import Prover
+from ckpt_widgets.widgets.editor.rules_file import RulesFile
 from ckpt_widgets.widgets.editor.script import as_python
-from ckpt_widgets.widgets.editor.summary import plan_html
 
-_DEFAULT_EXPORT = "converted.safetensors"
-_FIRST_ROWS = 40
 _MAX_NOTICES = 50
+# js/editor/session.ts starts with the same.
+_FIRST_LOOK: Outlook = {
+    "wanted": {"status": "", "search": "", "line": 0},
+    "preview": "",
+    "plan": {"toggled": [], "start": 0, "stop": 40},
+    "source": {"toggled": [], "start": 0, "stop": 120},
+    "target": {"toggled": [], "start": 0, "stop": 120},
+}
 
 
 class EditorPanel(Panel):
@@ -37,20 +59,22 @@ class EditorPanel(Panel):
 
     name, title = "editor", "Map keys"
     rules = traitlets.Unicode()  # as typed, errors and all
-    example_inputs: Any = None
 
     def __init__(
         self, scope: Scope, converter: Converter, rules: str | os.PathLike[str] = "", *, is_lazy: bool = True
     ) -> None:
         super().__init__(scope)
         self.is_lazy = is_lazy
-        self._file = RulesFile()
+        self.draft = Draft(converter, self._follow_converter)
+        self.prover = Prover(converter)
+        self._given = converter
+        self._id = str(time.time_ns())
+        self._file, self._form = RulesFile(), ExportForm()
         self._version = 0  # of the text
-        self._suggested: dict[str, Any] | None = None
-        self._exported: dict[str, Any] | None = None
-        self._export_call: tuple[str, dict[str, Any]] = (_DEFAULT_EXPORT, {})
-        self._resolved_text: str | None = None
-        self._adopt(converter)
+        self._sides: tuple[Side, Side | None] | None = None
+        self._suggested: Proposals | None = None
+        self._exported: Exported | None = None
+        self._resolved: Plan | None = None  # the last plan whose hooks were run on values
         self.rules = self.read(rules) or converter.rules
         self._version = 0
 
@@ -70,7 +94,9 @@ class EditorPanel(Panel):
         return rules if rules == self.rules else read_rules(rules)
 
     def export(self, path: str | os.PathLike[str], **options: Any) -> ExportReport:
-        return self._snapshot().export(path, **options)
+        report = self._form.export(self._snapshot(), path, options)
+        self._form.choose(path, options)
+        return report
 
     def save_rules(self, path: str | os.PathLike[str], *, overwrite: bool) -> Path:
         with self.scope.lock:
@@ -78,116 +104,137 @@ class EditorPanel(Panel):
             self.changed()
         return file
 
-    def first_screen(self) -> Iterable[Request]:
-        return [] if self.is_lazy else [("opening", {})]
+    def set_target(self, target: Any) -> None:
+        with self.scope.lock:
+            self._switch_to(self.draft.converter.with_target(target))
 
-    def tab_badge(self) -> tuple[str, str] | None:
+    def first_screen(self) -> Iterable[Request]:
+        return [] if self.is_lazy else [("screen", {})]
+
+    def tab_badge(self) -> tuple[str, Tone] | None:
         count = self.draft.problem_count()
         return (f"{count:,}", "warning") if count else None
 
     def summary_html(self) -> str:
-        return plan_html(self.rules, self.draft.plan) if self.rules or not self.is_lazy else ""
+        return describing.plan_html(self.rules, self.draft.plan) if self.rules or not self.is_lazy else ""
 
     def checkpoint_changed(self) -> None:
-        planner = planner_of(self.draft.converter)
-        self._adopt(Converter(self.scope.checkpoint, planner.target_object))
-        self._suggested = self._resolved_text = None
-        self.draft.write(self.rules)
+        # What the user gave may say more than its checkpoint does: a live model can be run.
+        given, opened = self._given.as_plan(), self.scope.checkpoint
+        source: Any = opened
+        if opened.group == given.source.group and opened.contents is given.source.contents:
+            source = given.source_object
+        elif is_live_model(self.scope.live) and opened.group == MAIN_GROUP:
+            source = self.scope.live
+        self._switch_to(self.draft.converter.with_source(source))
 
     @answers
-    def opening(self) -> dict[str, Any]:
-        return listing.describe_sides(planner_of(self.draft.converter)) | {"screen": self.screen()}
-
-    @answers
-    def screen(
-        self,
-        typed: str | None = None,
-        seen: int = -1,
-        preview: str = "",
-        wanted: dict[str, Any] | None = None,
-        unfolded: Iterable[str] = (),
-        start: int = 0,
-        stop: int = _FIRST_ROWS,
-    ) -> dict[str, Any]:
+    def screen(self, typed: str | None = None, seen: int = -1, outlook: Outlook = _FIRST_LOOK) -> Screen:
         """`seen` is the version of the text that the browser last agreed with. Typed text always wins."""
+        if typed is None and not self.draft.error and (ported := self.prover.take_rules(self.draft.plan)):
+            self.rules = ported
         unseen = self.rules if seen != self._version and typed != self.rules else None
         if typed is not None:
             self.rules = typed
-        own, shown = self._plan(), self._plan(preview)
-        chosen = listing.Filter(**wanted or {}, selection=self.scope.mask() if self.scope.filters else None)
-        total, rows = listing.list_rows(shown, chosen, set(unfolded), start, stop)
-        return {
-            "version": self._version,
-            "text" if typed is None else "displaced": unseen,
-            "mistakes": self.draft.mistakes(),
-            "matches": list(own.matches.items()),
-            "notices": [vars(notice) | {"groups": None} for notice in own.notices[:_MAX_NOTICES]],
-            "moreNotices": max(len(own.notices) - _MAX_NOTICES, 0),
-            "counts": shown.counts,
-            "coverage": shown.coverage,
-            "pending": shown.pending,
-            "page": {"total": total, "start": start, "rows": rows},
-            "unexpected": listing.unmatched_by_prefix(shown, "unexpected", chosen),
-            "missing": listing.unmatched_by_prefix(shown, "missing", chosen),
-            "file": self._file.path and {"path": self._file.path, "isSaved": self._file.text == self.rules},
-        }
+        own, shown = self._plan(), self._plan(outlook["preview"])
+        self._sides = self._sides or describing.sides(own)
+        wanted = listing.Filter(**outlook["wanted"], selection=self.scope.mask() if self.scope.filters else None)
+
+        def unmatched(status: str, span: Span) -> Page[listing.UnmatchedLine]:
+            total, lines = listing.list_unmatched(
+                shown, status, wanted, {*span["toggled"]}, span["start"], span["stop"]
+            )
+            return Page(total, span["start"], lines)
+
+        span, proven = outlook["plan"], self._proven_keys(shown)
+        total, lines = listing.list_rows(shown, wanted, {*span["toggled"]}, span["start"], span["stop"], proven)
+        return Screen(
+            editor=self._id,
+            version=self._version,
+            edition=self.draft.edition,
+            text=unseen if typed is None else None,
+            displaced=None if typed is None else unseen,
+            source=self._sides[0],
+            target=self._sides[1],
+            mistakes=describing.mistakes(self.draft.error),
+            matches=list(own.matches.items()),
+            notices=[describing.notice(each) for each in own.notices[:_MAX_NOTICES]],
+            more_notices=max(len(own.notices) - _MAX_NOTICES, 0),
+            guesses=describing.guesses(own, self._proven_keys(own)),
+            counts=shown.counts,
+            coverage=shown.coverage,
+            pending=shown.pending,
+            page=Page(total, span["start"], lines),
+            unexpected=unmatched("unexpected", outlook["source"]),
+            missing=unmatched("missing", outlook["target"]),
+            file=FileState(str(self._file.path), self._file.text == self.rules) if self._file.path else None,
+            proof=self.prover.proof(shown, is_current=not self.draft.error),
+        )
 
     @answers
-    def detail(self, key: str, source: str, preview: str = "") -> dict[str, Any] | None:
+    def detail(self, key: str, source: str, preview: str = "") -> Detail | None:
         plan = self._plan(preview)
-        if (found := find_row(plan, key, source)) is None:
+        if (row := plan.find(key, source)) is None:
             return None
-        folded, member = found
-        row, lines = plan.row(member), plan.text.split("\n")
-        way = [(stop, lines[stop.line - 1].strip() if stop.line > 0 else "") for stop in plan.trace(member)]
-        return listing.key_line(folded, row.key, row.sources) | {
-            "traceback": row.traceback,
-            "way": [listing.stop_line(stop, rule) for stop, rule in way],
-            "remedies": [] if preview or self.draft.error else row_remedies(plan, folded, row.key),
-            "base": self.rules,
-        }
+        fixes = [] if preview or self.draft.error else row_fixes(plan, row.folded, row.key)
+        line = listing.key_line(row, self._proven_keys(plan))
+        return Detail(line, row.traceback, describing.way(plan, row), Proposals(self.rules, fixes))
 
     @answers
-    def pair(self, source: str, target: str) -> dict[str, Any]:
+    def pair(self, source: str, target: str, families: bool = False) -> Proposals:
+        """With `families`, a folded entry was clicked, so the two keys are only examples of theirs."""
         self.draft.require_sound()
-        return {"remedies": pair_remedies(self._plan(), source, target), "base": self.rules}
+        return Proposals(self.rules, pair_fixes(self._plan(), source, target, families=families))
 
     @answers
-    def complete(self, above: str, typed: str) -> dict[str, Any]:
+    def complete(self, above: str, typed: str) -> Completions:
         try:
-            plan = planner_of(self.draft.converter).plan(above, wait=False)
+            plan = self.draft.plan.with_rules(above, wait=False)
         except RuleError:
             plan = self.draft.plan
-        return dict(zip(("word", "options"), completions(plan, typed), strict=True))
+        return Completions(*completions(plan, typed))
 
     @answers
     def suggest(self) -> None:
         from ckpt_widgets.assist.suggest import suggestions
 
-        converter, base = self._snapshot(), self.rules
+        plan, base, inputs = self._snapshot().as_plan(), self.rules, self.prover.example_inputs
 
-        def keep(found: list[Any]) -> None:
-            self._suggested = {"base": base, "suggestions": [vars(each) | {"text": each.text} for each in found]}
+        def keep(found: Proposals) -> None:
+            self._suggested = found
 
-        self.start_job("suggest", lambda _: suggestions(converter, example_inputs=self.example_inputs), then=keep)
+        self.start_job("suggest", lambda _: Proposals(base, suggestions(plan, example_inputs=inputs)), keep)
 
     @answers
-    def suggested(self) -> dict[str, Any] | None:
+    def suggested(self) -> Proposals | None:
         return self._suggested
 
     @answers
-    def alternatives(self, line: int) -> dict[str, Any]:
+    def alternatives(self, line: int) -> Proposals:
         from ckpt_widgets.assist.suggest import alternatives
 
-        return {"base": self.rules, "alternatives": alternatives(self._snapshot(), line)}
+        return Proposals(self.rules, alternatives(self._snapshot().as_plan(), line))
 
     @answers
-    def save(self, path: str, overwrite: bool = False) -> dict[str, bool]:
+    def port(self) -> None:
+        self.start_job("proof", self.prover.porting(self._snapshot().as_plan()), self.prover.keep)
+
+    @answers
+    def verify(self) -> None:
+        self.start_job("proof", self.prover.verifying(self._snapshot().as_plan()), self.prover.keep)
+
+    @answers
+    def layers(self, start: int, stop: int) -> Page[LayerRow]:
+        return Page.of(LayerRow, self.prover.layers(), start, stop)
+
+    @answers
+    def save(self, path: str, overwrite: bool = False) -> bool:
+        """False where the file holds something else."""
         try:
             self.save_rules(_typed_path(path), overwrite=overwrite)
         except DestinationExistsError:
-            return {"exists": True}
-        return {"exists": False}
+            return False
+        return True
 
     @answers
     def load(self, path: str) -> str:
@@ -195,28 +242,36 @@ class EditorPanel(Panel):
         return self.read(Path(_typed_path(path)))
 
     @answers
-    def script(self) -> str:
-        names = vars(sys.modules["__main__"])
-        return as_python(self.draft.converter, self.rules, *self._export_call, names)
-
-    @answers
-    def start_export(self, path: str, options: dict[str, Any]) -> None:
-        converter, path = self._snapshot(), _typed_path(path)
-
-        def work(progress: Progress) -> dict[str, Any]:
-            try:
-                report = converter.export(path, progress=progress, **options)
-            except DestinationExistsError:
-                return {"exists": path}
-            return {"report": str(report)}
-
-        self._exported = None
-        self._export_call = path, {name: value for name, value in options.items() if name != "overwrite"}
-        self.start_job("export", work, then=lambda outcome: setattr(self, "_exported", outcome))
+    def disown_file(self) -> None:
+        """The text no longer comes from the file, as after undoing a load. Saving there must ask first."""
+        self._file.text = None
         self.changed()
 
     @answers
-    def exported(self) -> dict[str, Any] | None:
+    def script(self) -> str:
+        self.draft.require_sound()
+        names = vars(sys.modules["__main__"])
+        return as_python(self.draft.converter, self._given, self.rules, self._form.path, self._form.repeating(), names)
+
+    @answers
+    def choose_export(self, path: str, options: dict[str, str]) -> None:
+        if path.strip():
+            self._form.choose(_typed_path(path), options)
+
+    @answers
+    def start_export(self, path: str, options: dict[str, str], overwrite: bool = False) -> None:
+        converter, path = self._snapshot(), _typed_path(path)
+        self._form.choose(path, options)
+        self._exported, stated = None, {**options, "overwrite": overwrite}
+
+        def keep(outcome: Exported) -> None:
+            self._exported = outcome
+
+        self.start_job("export", lambda progress: self._form.run(converter, path, stated, progress), keep)
+        self.changed()
+
+    @answers
+    def exported(self) -> Exported | None:
         return self._exported
 
     @traitlets.observe("rules")
@@ -226,13 +281,24 @@ class EditorPanel(Panel):
             self.draft.write(self.rules)
             self.changed()
 
-    def _adopt(self, converter: Converter) -> None:
-        self.draft = Draft(converter)
-        watch_rules(converter, self._follow_converter)
+    def _follow_converter(self, text: str | None) -> None:
+        with self.scope.lock:
+            if text is not None and text != self.rules:
+                self.rules = text
+            else:
+                self._replan()
 
-    def _follow_converter(self) -> None:
-        if (text := self.draft.converter.rules) != self.draft.good_text:
-            self.rules = text
+    def _switch_to(self, converter: Converter) -> None:
+        self.draft.switch_to(converter)
+        self._sides = None
+        self._replan()
+
+    def _replan(self) -> None:
+        """The same text means something else now."""
+        self.cancel_job("suggest")
+        self._suggested = None
+        self.draft.write(self.rules)
+        self.changed()
 
     def _snapshot(self) -> Converter:
         """The converter as it is now, which typing does not change."""
@@ -240,14 +306,17 @@ class EditorPanel(Panel):
             self.draft.require_sound()
             return copy.copy(self.draft.converter)
 
+    def _proven_keys(self, plan: Plan) -> frozenset[str]:
+        return frozenset() if self.draft.error else self.prover.proven_keys(plan)
+
     def _plan(self, preview: str = "") -> Plan:
         plan = self.draft.plan
         if preview and not self.draft.error:
-            return plan.planner.plan(appended(plan.text, preview), wait=False)
+            return plan.with_rules(appended(plan.text, preview), wait=False)
         is_busy = "hooks" in self.jobs and self.jobs["hooks"].state == "running"
-        if plan.pending and not is_busy and self._resolved_text != plan.text:
-            self._resolved_text = plan.text
-            self.start_job("hooks", lambda _: plan.planner.plan(plan.text))
+        if plan.pending and not is_busy and not (self._resolved and same_mapping(self._resolved, plan)):
+            self._resolved = plan
+            self.start_job("hooks", lambda _: plan.with_rules(plan.text))
         return plan
 
 

@@ -20,7 +20,7 @@ class KeyMappingEditor(View):
 
     `source` may be a `Converter`, with its hooks; the editor then edits that converter's rules.
     `rules` is text or a `pathlib.Path`. The `rules` trait follows the typing, and can be set to either.
-    Where both sides are modules, Suggest runs them on `example_inputs`, as `Converter.suggest` does.
+    Where both sides are live models, Suggest, Port and Verify run them on `example_inputs`.
     """
 
     rules = traitlets.Union([traitlets.Unicode(), traitlets.Instance(os.PathLike)]).tag(sync=True)
@@ -32,18 +32,21 @@ class KeyMappingEditor(View):
         rules: str | os.PathLike[str] = "",
         *,
         example_inputs: Any = None,
+        group: str | None = None,
         **options: Any,
     ) -> None:
         if isinstance(source, Converter):
             if target is not None:
                 raise TypeError("A Converter has its target already. Call KeyMappingEditor(converter).")
             converter, scope = source, Scope(source.source)
-        elif isinstance(source, View):
-            converter = Converter((scope := as_scope(source)).checkpoint, target)
+        elif isinstance(source, View) or group is not None:
+            converter = Converter((scope := as_scope(source, group)).checkpoint, target)
         else:
             scope = Scope((converter := Converter(source, target)).source)
         self._panel = EditorPanel(scope, converter, rules, is_lazy=False)
-        self._panel.example_inputs = example_inputs
+        scope.open_group(group or scope.checkpoint.group)
+        if example_inputs is not None:
+            self._panel.prover.example_inputs = example_inputs
         super().__init__([self._panel], searchable=False, rules=self._panel.rules, **options)
         traitlets.link((self._panel, "rules"), (self, "rules"))
 

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from ckpt_widgets.assist.editing.completion import completions
-from ckpt_widgets.plan.planner import Planner
+from ckpt_widgets.plan.plan import Plan
 
 SOURCE = [f"blocks.{i}.{name}.weight" for i in range(3) for name in ("attn.query", "attn.key", "mlp.fc")]
-PLANNER = Planner(dict.fromkeys(SOURCE, np.zeros(1)), {f"layers.{i}.q.weight": np.zeros(1) for i in range(3)})
+PLAN = Plan(dict.fromkeys(SOURCE, np.zeros(1)), {f"layers.{i}.q.weight": np.zeros(1) for i in range(3)})
 
 
 def labels(typed, above=""):
-    return [option.label for option in completions(PLANNER.plan(above), typed)[1]]
+    return [option.label for option in completions(PLAN.with_rules(above), typed)[1]]
 
 
 @pytest.mark.parametrize(

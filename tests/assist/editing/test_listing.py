@@ -1,17 +1,15 @@
 import numpy as np
 
-from ckpt_widgets.assist.editing.listing import Filter, list_rows, unmatched_by_prefix
-from ckpt_widgets.assist.editing.lookup import find_row
-from ckpt_widgets.plan.planner import Planner
+from ckpt_widgets.assist.editing.listing import Filter, list_rows, list_unmatched
+from ckpt_widgets.plan.plan import Plan
 
 SOURCE = {f"blocks.{i}.{name}": np.zeros(2) for i in range(30) for name in ("w", "b")} | {"step": np.zeros(1)}
-PLANNER = Planner(SOURCE, {f"layers.{i}.w": np.zeros(2) for i in range(30)})
-PLAN = PLANNER.plan("blocks.{i}.w -> layers.{i}.w")
+PLAN = Plan(SOURCE, {f"layers.{i}.w": np.zeros(2) for i in range(30)}, "blocks.{i}.w -> layers.{i}.w")
 
 
 def labels(wanted=None, unfolded=(), start=0, stop=100):
     total, rows = list_rows(PLAN, wanted or Filter(), unfolded, start, stop)
-    return total, [row["label"] for row in rows]
+    return total, [row.label for row in rows]
 
 
 def test_rows_are_folded_with_problems_first():
@@ -19,7 +17,7 @@ def test_rows_are_folded_with_problems_first():
 
 
 def test_a_window_runs_from_an_unfolded_row_into_the_next():
-    name = list_rows(PLAN, Filter(), (), 0, 1)[1][0]["name"]
+    name = list_rows(PLAN, Filter(), (), 0, 1)[1][0].name
     assert labels(unfolded={name}, start=29, stop=32) == (33, ["blocks.28.b", "blocks.29.b", "step"])
 
 
@@ -31,12 +29,13 @@ def test_filters():
 
 
 def test_unmatched_keys_are_grouped_by_prefix():
-    groups = unmatched_by_prefix(PLAN, "unexpected", Filter())
-    assert [(group["prefix"], group["count"]) for group in groups] == [("blocks", 30), ("step", 1)]
-    assert [(entry["label"], entry["key"]) for entry in groups[0]["entries"]] == [("blocks.#.b", "blocks.0.b")]
+    total, lines = list_unmatched(PLAN, "unexpected", Filter(), (), 0, 100)
+    assert [(line.label, line.count) for line in lines if line.kind == "prefix"] == [("blocks", 30), ("step", 1)]
+    assert (total, lines[1].label, lines[1].key, lines[1].numbers) == (4, "blocks.#.b", "blocks.0.b", "0–29")
+    total, lines = list_unmatched(PLAN, "unexpected", Filter(), {lines[1].name, "step"}, 31, 100)
+    assert (total, [line.label for line in lines]) == (33, ["blocks.29.b", "step"])
 
 
 def test_a_clicked_row_is_found_again_after_a_rename():
-    _, found = find_row(PLAN, "blocks.7.w", "blocks.7.w")
-    assert PLAN.row(found).key == "layers.7.w"
-    assert find_row(PLAN, "gone", "") is None
+    assert PLAN.find("blocks.7.w", "blocks.7.w").key == "layers.7.w"
+    assert PLAN.find("gone") is None

@@ -2,29 +2,37 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
 
+from ckpt_widgets.analysis.diff.one_sided import masks_of_one_side, stand_ins
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
-from ckpt_widgets.core import comparison as figure
-from ckpt_widgets.core.batches import require_values
-from ckpt_widgets.core.comparison import compare_records
-from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.scanning import comparison as figure
+from ckpt_widgets.core.scanning.batches import require_values
+from ckpt_widgets.core.scanning.comparison import compare_records
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.wording import counted
-from ckpt_widgets.model.quantization.decoding import dequantized
+from ckpt_widgets.model.quantization.plain import readable
 
-STATUSES = ("changed", "reshaped", "added", "removed", "same")
+# A verdict is a status, or a relation that makes a difference no change. Rules that fail give the first two.
+Verdict = Literal["error", "collision", "changed", "reshaped", "added", "removed", "rounding", "tied", "mask", "same"]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+FAILURES = ("error", "collision")
+UNCHANGED = ("rounding", "tied", "mask", "same")
+_VERDICT_WORDS = {
+    "error": "not compared because a rule fails",
+    "collision": "not compared because the rules give one key to several",
+    "rounding": "changed only by rounding",
+}
 _RELATION_WORDS = {
     "non-finite": "in NaN or infinity",
     "transposed": "only by a transpose",
     "offset": "only by a constant",
     "factor": "only by a factor",
-    "rounding": "only by rounding",
 }
 
 _PAIRS = "float4_e2m1fn_x2"  # two values an element, so its shape means something else
@@ -36,7 +44,8 @@ def diff(a: Any, b: Any, *, executor: Executor | None = None, progress: Progress
     """Compare `b` with `a` by value, a block at a time: one row per key, those of `a` first.
 
     `status` is same, changed, reshaped, added (only in `b`) or removed. `rel_l2` is ‖b − a‖ / ‖a‖. `relation`
-    names a simple cause: rounding, offset, factor (both with their `amount`), transposed or non-finite.
+    names a simple cause: rounding, offset, factor (both with their `amount`), transposed or non-finite. A tied key
+    or an attention mask that one side leaves out is the same, with the relation tied or mask.
     To compare through rules, give `converter.checkpoint()` as one side.
     """
     first, second = as_checkpoint(a), as_checkpoint(b)
@@ -44,6 +53,9 @@ def diff(a: Any, b: Any, *, executor: Executor | None = None, progress: Progress
     left, right = _comparable(first, second, rescaled), _comparable(second, first, rescaled)
     with gc_paused():
         keys = list(left | right)
+        tied_in_a, tied_in_b = stand_ins(second, first), stand_ins(first, second)
+        left |= {key: left[kept] for key, kept in tied_in_a.items()}
+        right |= {key: right[kept] for key, kept in tied_in_b.items()}
         status = np.array([_status(left.get(key), right.get(key)) for key in keys], object)
         compared = status == "same"
         pairs = {key: (left[key], right[key]) for key in np.array(keys, object)[compared]}
@@ -57,8 +69,11 @@ def diff(a: Any, b: Any, *, executor: Executor | None = None, progress: Progress
     opaque = index.isin([key for key in rescaled if left[key] is first.records[key]]) & (status == "same")
     status[opaque] = "changed"
     frame.loc[opaque, ["max_abs", "rel_l2", "cosine", "differing", "norm_diff"]] = np.nan
-    frame.insert(0, "status", status)
     frame["relation"], frame["differing"] = frame["relation"].fillna(""), frame["differing"].astype("Int64")
+    frame.loc[index.isin([*tied_in_a, *tied_in_b]) & (status == "same"), "relation"] = "tied"
+    is_mask = index.isin(masks_of_one_side(first, second) | masks_of_one_side(second, first)) & ~compared
+    status[is_mask], frame.loc[is_mask, "relation"] = "same", "mask"
+    frame.insert(0, "status", status)
     sides = {"a": _describe(first, left, index), "b": _describe(second, right, index)}
     for name in ("shape", "dtype"):
         for side, described in sides.items():
@@ -67,23 +82,38 @@ def diff(a: Any, b: Any, *, executor: Executor | None = None, progress: Progress
     return frame
 
 
+def verdicts_of(frame: pd.DataFrame) -> pd.Series:
+    return frame["status"].mask(frame["relation"].isin(UNCHANGED), frame["relation"])
+
+
 def summarize_diff(frame: pd.DataFrame) -> str:
-    """The counts of a diff in a sentence or two."""
-    counts, relations = frame["status"].value_counts(), frame["relation"].value_counts()
-    if frame.empty:
-        return "Neither side has a tensor."
-    if counts.get("same") == len(frame):
-        return "The tensor is the same." if len(frame) == 1 else f"All {len(frame):,} tensors are the same."
-    text = f"{counted(len(frame), 'tensor')}: "
-    text += ", ".join(f"{counts[status]:,} {status}" for status in STATUSES if status in counts) + "."
-    if counts.get("added") and counts.get("removed") and counts["added"] + counts["removed"] == len(frame):
-        return f"{text} No key is on both sides: compare through rules that map one side's names onto the other's."
+    """The counts of a diff in a few sentences."""
+    counts, relations = verdicts_of(frame).value_counts().to_dict(), frame["relation"].value_counts()
+    left_out = [
+        counted(counts.pop(verdict), noun)
+        for verdict, noun in (("tied", "tied key"), ("mask", "mask"))
+        if verdict in counts
+    ]
+    total = sum(counts.values())
+    if not total:
+        sentences = ["Neither side has a weight." if left_out else "Neither side has a tensor."]
+    elif counts.get("same") == total:
+        sentences = ["The tensor is the same." if total == 1 else f"All {total:,} tensors are the same."]
+    else:
+        parts = (f"{counts[each]:,} {_VERDICT_WORDS.get(each, each)}" for each in VERDICTS if each in counts)
+        sentences = [f"{counted(total, 'tensor')}: {', '.join(parts)}."]
+    if counts.keys() == {"added", "removed"}:
+        sentences.append("No key is on both sides: compare through rules that map one side's names onto the other's.")
     causes = [
         f"{counted(relations[name], 'differs', 'differ')} {words}"
         for name, words in _RELATION_WORDS.items()
         if name in relations
     ]
-    return f"{text} {'; '.join(causes)}." if causes else text
+    if causes:
+        sentences.append(f"{'; '.join(causes)}.")
+    if left_out:
+        sentences.append(f"One side leaves out {' and '.join(left_out)}, which is no change.")
+    return " ".join(sentences)
 
 
 def _rescaled(first: Checkpoint, second: Checkpoint, executor: Executor | None) -> set[str]:
@@ -110,10 +140,8 @@ def _comparable(own: Checkpoint, other: Checkpoint, rescaled: set[str]) -> dict[
     for key, weight in own.quantized.items():
         counterpart = other.quantized.get(key)
         if key in rescaled or (key in other.records and not (counterpart and counterpart.scheme == weight.scheme)):
-            try:
-                records[key] = dequantized(key, own.records, weight)
-            except CheckpointError:
-                continue  # a scheme that we cannot unpack is compared as stored, which its dtype column shows
+            # A scheme that we cannot unpack is compared as stored, which its dtype column shows.
+            records[key] = readable(key, own.records, own.quantized)
     return records
 
 
@@ -150,17 +178,18 @@ def _measure(pairs: list[_Pair], executor: Executor | None, progress: Progress |
         figures[[figure.OFFSET_LOW, figure.OFFSET_HIGH]],
         figures[[figure.FACTOR_LOW, figure.FACTOR_HIGH]],
     )
-    is_cast = np.array([a.dtype != b.dtype for a, b in pairs], bool)
     sizes = np.array([a.numel for a, _ in pairs], np.int64)
     is_single = sizes == 1  # any change of one value is an offset and a factor
     mostly_moved = figures[figure.DIFFERING] > sizes / 2  # noise below one step of the dtype fits an offset too
     within_rounding = (factors[0] <= 1) & (factors[1] >= 1)
+    goes_one_way = (figures[figure.MIN_GAP] >= 0) | (figures[figure.MAX_GAP] <= 0)
+    grows_or_shrinks = (figures[figure.GREW] == 0) | (figures[figure.SHRANK] == 0)
     causes = {
         "non-finite": is_broken,
-        "rounding": within_rounding & is_cast & ~is_same,
+        "rounding": (figures[figure.ROUNDED] > 0) & ~is_same,
         "": is_same | within_rounding | is_single,
-        "offset": _is_bounded(*offsets) & (offsets[0] * offsets[1] > 0) & mostly_moved,
-        "factor": _is_bounded(*factors),
+        "offset": _is_bounded(*offsets) & (offsets[0] * offsets[1] > 0) & mostly_moved & goes_one_way,
+        "factor": _is_bounded(*factors) & grows_or_shrinks,
     }
     relation = np.select(list(causes.values()), list(causes), "").astype(object)
     amount = np.full(len(pairs), np.nan)

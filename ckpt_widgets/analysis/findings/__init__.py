@@ -1,0 +1,92 @@
+"""What is wrong with a checkpoint's values, told from their statistics."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from ckpt_widgets.analysis.findings.duplicates import duplicates
+from ckpt_widgets.analysis.findings.finding import KINDS, NOTE, SEVERITIES, WARNING, Finding
+from ckpt_widgets.analysis.findings.non_finite import Place, find_places, non_finite
+from ckpt_widgets.analysis.findings.scales import check_scales
+from ckpt_widgets.analysis.findings.scanning import known_unreadable, scan_readable
+from ckpt_widgets.analysis.findings.values import constants, float16_overflows
+from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
+from ckpt_widgets.core.tasks import Progress
+from ckpt_widgets.core.wording import counted
+from ckpt_widgets.model import roles
+
+
+@dataclass(frozen=True)
+class Examination:
+    """The findings, and what they cover."""
+
+    findings: pd.DataFrame
+    stats: pd.DataFrame  # of the tensors that were read
+    places: dict[tuple[str, str], Place]  # of NaN and infinity, by key and finding
+    unjudged: pd.Series  # by key, why its scale was not judged
+
+
+def findings(
+    source: Any,
+    *,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+    stats: pd.DataFrame | None = None,
+) -> pd.DataFrame:
+    """One row per tensor and finding, worst first. Errors and warnings are alarms; notes are normal in sound models.
+
+    `stats` saves the scan where it has been made already.
+    """
+    return examine(as_checkpoint(source), executor=executor, progress=progress, stats=stats).findings
+
+
+def examine(
+    checkpoint: Checkpoint,
+    *,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+    stats: pd.DataFrame | None = None,
+    on_stage: Callable[[str], None] = lambda _: None,
+) -> Examination:
+    """Some tensors are read again after the scan. `progress` starts anew at each stage, whose name `on_stage` gets."""
+    if stats is None:
+        on_stage("Scanning")
+        stats, unread = scan_readable(checkpoint.records, executor, progress)
+    else:
+        unread = known_unreadable(checkpoint.records)
+    table = pd.concat([checkpoint.frame, roles.roles_of(checkpoint.frame)], axis=1).join(stats, how="inner")
+    # A tied tensor is its first key's twin: only NaN and infinity are worth saying twice.
+    distinct = table[table["tied_to"].isna()]
+    scales = check_scales(distinct)
+    on_stage("Locating NaN and infinity")
+    places = find_places(checkpoint.records, table, progress)
+    on_stage("Checking for duplicates")
+    rows = [
+        *non_finite(table, places),
+        *constants(distinct),
+        *scales.findings,
+        *float16_overflows(distinct),
+        *duplicates(checkpoint, distinct, executor, progress),
+        *(Finding(key, "unread", WARNING, reason) for key, reason in unread.items()),
+    ]
+    rows.sort(key=lambda row: SEVERITIES.index(row.severity))
+    frame = pd.DataFrame(rows, columns=Finding._fields, dtype=object)
+    frame.insert(3, "alarm", frame["severity"] != NOTE)
+    return Examination(frame, stats, places, scales.unjudged)
+
+
+def summarize_findings(frame: pd.DataFrame) -> str:
+    """The alarms in one sentence."""
+    alarms = frame[frame["alarm"]]
+    clauses = []
+    for finding, words in KINDS.items():
+        if keys := alarms["key"][alarms["finding"] == finding].tolist():
+            clauses.append(
+                f"{keys[0]} {words.of_one}" if len(keys) == 1 else f"{len(keys):,} tensors {words.of_several}"
+            )
+    if clauses:
+        return "; ".join(clauses) + "."
+    return f"No alarms, and {counted(len(frame), 'note')}." if len(frame) else "No alarms."

@@ -1,0 +1,94 @@
+"""Port and Verify: runs of two live models, and the plan that the last run speaks for."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pandas as pd
+
+from ckpt_widgets.assist import port
+from ckpt_widgets.converter import Converter
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.tasks import Progress
+from ckpt_widgets.plan.plan import Plan
+from ckpt_widgets.verify.frameworks import is_live_model
+from ckpt_widgets.widgets.editor.draft import same_mapping
+from ckpt_widgets.widgets.editor.messages import Proof
+
+if TYPE_CHECKING:
+    from ckpt_widgets.verify.report import Verification
+
+
+class Run(NamedTuple):
+    plan: Plan  # that the report is about
+    report: "Verification"
+    ported_from: Plan | None = None  # the plan on screen when Port was pressed
+
+
+class Prover:
+    def __init__(self, converter: Converter) -> None:
+        self.example_inputs: Any = None
+        self._options: dict[str, Any] = {}
+        self._run: Run | None = None
+        self._is_new = self._was_shown = False  # of the last run
+        if (report := getattr(converter, "verification", None)) is not None and (models := report.models):
+            self.example_inputs = models.example_inputs
+            self._options = {"target_inputs": models.target_inputs, "outputs": models.outputs}
+            self._run = Run(converter.as_plan().deferred(report.rules), report)
+
+    def verifying(self, plan: Plan) -> Callable[[Progress], Run]:
+        models = self._models(plan)
+        return lambda progress: Run(plan, port.verify_plan(plan, models, progress=progress))
+
+    def porting(self, plan: Plan) -> Callable[[Progress], Run]:
+        models = self._models(plan)
+
+        def work(progress: Progress) -> Run:
+            report = port.port_rules(plan, models, progress=progress)
+            return Run(plan.deferred(report.rules), report, plan)
+
+        return work
+
+    def keep(self, run: Run) -> None:
+        self._run, self._is_new, self._was_shown = run, True, False
+
+    def take_rules(self, current: Plan) -> str | None:
+        """A port's rules, once. They replace nothing that was typed since, and only if proven what was typed before."""
+        run, is_new, self._is_new = self._run, self._is_new, False
+        if not (is_new and run and run.ported_from and same_mapping(run.ported_from, current)):
+            return None
+        return run.plan.text if run.report.ok or not current.text.strip() else None
+
+    def proven_keys(self, plan: Plan) -> frozenset[str]:
+        run = self._run
+        return run.report.proven_keys if run and run.report.ok and same_mapping(run.plan, plan) else frozenset()
+
+    def proof(self, plan: Plan, *, is_current: bool) -> Proof:
+        """`is_current` is False where `plan` is only the last good one."""
+        can_run = self._can_run(plan)
+        if self._run is None:
+            return Proof("none", can_run)
+        report = self._run.report
+        if is_current and same_mapping(self._run.plan, plan):
+            self._was_shown = True
+            if report.ok:
+                return Proof("proven", can_run, report.notes[0])
+            first = int((report.frame["status"] == "diverges").to_numpy().argmax()) if len(report.frame) else 0
+            return Proof("failed", can_run, report.notes[0], report.cause or "", report.proposal or "", first)
+        if self._run.ported_from and not self._was_shown:
+            return Proof("offered", can_run, report.notes[0], offer=report.rules)
+        return Proof("stale", can_run)
+
+    def layers(self) -> pd.DataFrame:
+        return self._run.report.frame if self._run else pd.DataFrame()
+
+    def _can_run(self, plan: Plan) -> bool:
+        if not hasattr(port, "port_rules"):
+            return False
+        return (
+            self.example_inputs is not None and is_live_model(plan.source_object) and is_live_model(plan.target_object)
+        )
+
+    def _models(self, plan: Plan) -> Any:
+        if not self._can_run(plan):
+            raise CheckpointError("A proof needs two live models and example_inputs. Give them to the editor.")
+        return port.Models(plan.source_object, plan.target_object, self.example_inputs, **self._options)
