@@ -7,6 +7,7 @@ from ckpt_widgets.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ckpt_widgets import plots, samples
+    from ckpt_widgets.analysis.combining import combine
     from ckpt_widgets.analysis.diff import diff
     from ckpt_widgets.analysis.findings import findings
     from ckpt_widgets.analysis.layout import layout_frame
@@ -44,6 +45,7 @@ __all__ = [
     "ShapeHistogram",
     "WeightTrans",
     "check_dimensions",
+    "combine",
     "diff",
     "findings",
     "layout_frame",
@@ -72,6 +74,7 @@ _HOMES = {
     "ShapeHistogram": "widgets.shapes",
     "WeightTrans": "bridges.weight_trans",
     "check_dimensions": "checks",
+    "combine": "analysis.combining",
     "diff": "analysis.diff",
     "findings": "analysis.findings",
     "layout_frame": "analysis.layout",

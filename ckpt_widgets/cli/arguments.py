@@ -68,6 +68,13 @@ def build_parser() -> ArgumentParser:
     convert.add_argument("--adapter-scale", type=float, help="in place of alpha / rank")
     convert.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
 
+    combine = add("combine", "converting", "write the weighted sum of checkpoints; by default their mean", "json")
+    combine.add_argument("others", nargs="+", metavar="source", help="the other checkpoints")
+    combine.add_argument("-o", "--output", required=True, help="a file, whose suffix tells the format, or a folder")
+    combine.add_argument("--weights", type=float, nargs="+", help="one for each checkpoint, as in 1 1 -1")
+    combine.add_argument("--dtype", help="cast floating tensors to this dtype")
+    combine.add_argument("--max-shard-size", metavar="SIZE", help="such as 5GB")
+
     view = add("view", "viewing", "open the explorer in a browser")
     view.add_argument("--target", help="a model to map the keys onto")
     _add_rules(view)
@@ -80,7 +87,7 @@ def build_parser() -> ArgumentParser:
 
     for command in (view, report):
         command.add_argument("--compare", help="a checkpoint to show the differences from")
-    for command in (suggest, convert, report):
+    for command in (suggest, convert, combine, report):
         command.add_argument("--overwrite", action="store_true", help="replace what is at the destination")
     return parser
 

@@ -1,16 +1,20 @@
-"""The commands that map one checkpoint onto another: suggest and convert."""
+"""The commands that write rules or checkpoints: suggest, convert and combine."""
 
 import warnings
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import asdict
 
 import pandas as pd
 
+from ckpt_widgets.analysis import combining
+from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.cli.sources import rules_of, source_of
 from ckpt_widgets.cli.terminal import FOUND, OK, Outcome, table
 from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.wording import counted, listed
+from ckpt_widgets.export import ExportReport
 from ckpt_widgets.plan.plan import REFUSED, Plan
 
 
@@ -44,9 +48,21 @@ def convert(options: Namespace) -> Outcome:
         lines += [f"Fix the rules, or pass --{status}." for status in refused if status in ("missing", "unexpected")]
         return Outcome(lines, {"counts": counts}, plan.frame, FOUND if refused else OK)
     names = ("overwrite", "max_shard_size", "missing", "unexpected", "dtype", "format")
+    chosen = {name: getattr(options, name) for name in names}
+    return reported(lambda: converter.export(options.destination, **chosen))
+
+
+def combine(options: Namespace) -> Outcome:
+    others = [Checkpoint(other, options.group, join=options.join) for other in options.others]
+    converter = Converter(combining.combine([source_of(options), *others], options.weights))
+    chosen = {name: getattr(options, name) for name in ("overwrite", "max_shard_size", "dtype")}
+    return reported(lambda: converter.export(options.output, **chosen))
+
+
+def reported(export: Callable[[], ExportReport]) -> Outcome:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CheckpointWarning)  # the report repeats them
-        report = converter.export(options.destination, **{name: getattr(options, name) for name in names})
+        report = export()
     return Outcome(str(report).split("\n"), asdict(report))
 
 
