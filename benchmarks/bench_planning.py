@@ -8,8 +8,7 @@ from benchmarks.harness import Result, best_times, seconds
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents
-from ckpt_widgets.plan.conversion import convert
-from ckpt_widgets.plan.planner import Planner
+from ckpt_widgets.plan.plan import Plan
 
 RULES = r"""^module ->
 ^model.layers.{i} -> blocks.{i+1}
@@ -56,15 +55,15 @@ def mixture_of_experts(keys: int) -> Checkpoint:
 
 def sides(keys: int) -> tuple[Checkpoint, Checkpoint]:
     source = mixture_of_experts(keys)
-    return source, convert(Planner(source).plan(RULES.replace("split 0", "split 0 64 16 16"))).checkpoint()
+    return source, Plan(source, rules=RULES.replace("split 0", "split 0 64 16 16")).convert().checkpoint()
 
 
 def keystroke(source: Checkpoint, target: Checkpoint) -> Callable[[], object]:
     """An edit of the first line, which leaves nothing of the last plan to reuse."""
-    planner, edits = Planner(source, target), count()
-    if (counts := planner.plan(RULES).counts)["ok"] != len(target):
+    plan, edits = Plan(source, target, RULES), count()
+    if (counts := plan.counts)["ok"] != len(target):
         raise AssertionError(f"the rules do not give the target: {counts}")
-    return lambda: planner.plan(RULES.replace("\n", f"  # {next(edits)}\n", 1)).folded
+    return lambda: plan.with_rules(RULES.replace("\n", f"  # {next(edits)}\n", 1)).folded
 
 
 def run(scratch: Path) -> Iterator[Result]:
@@ -73,8 +72,6 @@ def run(scratch: Path) -> Iterator[Result]:
     yield Result("re-plan 20 rules, 1,000 keys", "≤ 50 ms", seconds(few), few <= 0.05)
     measured = f"{many / some:.1f}× ({seconds(many)} and {seconds(some)})"
     yield Result("re-plan 20 rules, 100,000 keys against 10,000", "≤ 12×", measured, many <= 12 * some)
-    some, many = best_times(
-        *(lambda pair=pair: Planner(*pair).plan(RULES).frame for pair in (medium, large)), repeats=3
-    )
+    some, many = best_times(*(lambda pair=pair: Plan(*pair, RULES).frame for pair in (medium, large)), repeats=3)
     measured = f"{many / some:.1f}× ({seconds(many)} and {seconds(some)})"
     yield Result("first plan with its DataFrame, 100,000 keys against 10,000", "≤ 12×", measured, many <= 12 * some)

@@ -10,6 +10,7 @@ from weakref import WeakMethod
 
 import pandas as pd
 
+from ckpt_widgets.assist.shapes import shape_hint
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import counted
@@ -265,7 +266,7 @@ class Converter:
         return {name: value for name, value in vars(self).items() if name not in _NOT_FOR_WORKERS}
 
     def _open(self, source: Any, target: Any, rules: str, hooks: Hooks) -> None:
-        self._plan = Plan(source, target, rules, hooks)
+        self._plan = Plan(source, target, rules, hooks, lambda shape, wanted, key: shape_hint(shape, wanted))
         self._warned_of: Plan | None = None
         self._watchers: list[WeakMethod[Callable[[], None]]] = []
         self._merge: Merge | None = None

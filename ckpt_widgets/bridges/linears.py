@@ -3,17 +3,12 @@
 A square matrix fits either way, so each verdict says whether it rests on evidence or on a name.
 """
 
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ckpt_widgets.checkpoint import as_checkpoint
 from ckpt_widgets.formats.contents import Tensors
-from ckpt_widgets.model.kinds import EMBEDDING, kind_of
-
-# Conv1D is the Linear of transformers' GPT-2, stored as Paddle stores its own.
-_IS_LINEAR_BY_CLASS = {"Linear": True, "Embedding": False, "EmbeddingBag": False, "Conv1D": False}
-_PADDLE_NAME = re.compile(r"(?:\w+_)?(linear|fc|embedding)_\d+\.w_\d+.*")
+from ckpt_widgets.model.orientation import is_linear_by_class, is_linear_by_native_name, is_lookup, is_transposed
 
 
 class Verdict(NamedTuple):
@@ -38,10 +33,6 @@ class Side:
     def modules_with(self, leaf: str) -> list[str]:
         return [key[: -len(leaf) - 1] for key in self.records if key == leaf or key.endswith(f".{leaf}")]
 
-    def is_linear_by_class(self, module: str) -> bool | None:
-        names = (base.__name__ for base in type(self.layers.get(module)).__mro__)
-        return next((_IS_LINEAR_BY_CLASS[name] for name in names if name in _IS_LINEAR_BY_CLASS), None)
-
 
 def judge_matrices(source: Side, torch: Side, paddle: Side) -> dict[str, Verdict]:
     """A verdict for each module of `source`, one of the two sides, whose weight is a matrix."""
@@ -54,26 +45,25 @@ def judge_matrices(source: Side, torch: Side, paddle: Side) -> dict[str, Verdict
     verdicts = {}
     for module, key in keys.items():
         bias = source.records.get(source.key(module, "bias"))
-        if (known := _first_known(by_shape[module], torch.is_linear_by_class(module))) is not None:
+        if (known := _first_known(by_shape[module], is_linear_by_class(torch.layers.get(module)))) is not None:
             verdicts[module] = Verdict(known, True)
         elif (known := _first_known(by_paddle[module], None if bias is None else len(bias.shape) == 1)) is not None:
             verdicts[module] = Verdict(known, is_usual or not known)
         else:
-            verdicts[module] = Verdict(kind_of(key, source.records) != EMBEDDING, False)
+            verdicts[module] = Verdict(not is_lookup(key, source.records), False)
     return verdicts
 
 
 def _by_shape(key: str, torch: Side, paddle: Side) -> bool | None:
     if key not in torch.records or key not in paddle.records:
         return None
-    ours, theirs = torch.records[key].shape, paddle.records[key].shape
-    return None if (ours == theirs) == (ours == theirs[::-1]) else ours != theirs
+    return is_transposed(torch.records[key].shape, paddle.records[key].shape)
 
 
 def _by_paddle(module: str, paddle: Side) -> bool | None:
     record = paddle.records.get(paddle.key(module, "weight"))
-    match = _PADDLE_NAME.fullmatch(record.native_name) if record else None
-    return _first_known(paddle.is_linear_by_class(module), match[1] != "embedding" if match else None)
+    by_name = is_linear_by_native_name(record) if record else None
+    return _first_known(is_linear_by_class(paddle.layers.get(module)), by_name)
 
 
 def _first_known(*answers: bool | None) -> bool | None:

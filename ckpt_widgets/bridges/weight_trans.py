@@ -1,7 +1,6 @@
 """`WeightTrans`: the class of that name from GauDLutils, on top of `Converter`."""
 
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,15 +12,17 @@ from msgspec.structs import replace
 from ckpt_widgets.analysis.overlap import key_overlap, top_prefixes
 from ckpt_widgets.bridges.weights import as_loaded, backend_of, open_at, record_of, records_in
 from ckpt_widgets.checkpoint import Checkpoint
-from ckpt_widgets.converter import Converter, plan_of
+from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.dtypes import from_torch, is_floating, name_of
-from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
+from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.export import export_tensors
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
 from ckpt_widgets.plan.hooks import DROP
+from ckpt_widgets.plan.plan import Plan
+from ckpt_widgets.plan.warning import warn_caller
 
 if TYPE_CHECKING:
     import torch
@@ -119,6 +120,13 @@ class WeightTrans:
                 lines += [f"    and {len(keys) - _KEYS_PER_PREFIX:,} more"] if len(keys) > _KEYS_PER_PREFIX else []
         return "\n".join(lines)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The editor's plan follows a method that is assigned later."""
+        super().__setattr__(name, value)
+        if name in ("source2target_rule", "transfer_weight") and "editor" in vars(self):
+            converter = self.editor.converter
+            converter.source2target_rule = converter.as_plan().hooks.rename  # type: ignore[method-assign, assignment]
+
     def _repr_mimebundle_(self, **options: Any) -> Any:
         return self.editor._repr_mimebundle_(**options)
 
@@ -129,7 +137,7 @@ class WeightTrans:
         """Each method is called once per key, in the source's order, since a subclass may keep state."""
         rules = self.editor.rules if "editor" in vars(self) else ""
         if self.source_type != self.target_type and self.__transfers_by_default() and not rules.strip():
-            _warn(
+            warn_caller(
                 f"The source is {self.source_type} and the target is {self.target_type}, which stores a Linear's "
                 "weight transposed. Override transfer_weight: a square one gives no other warning."
             )
@@ -156,15 +164,15 @@ class WeightTrans:
             converted[new_key] = record_of(values, f"What transfer_weight returns for {new_key}")
             origins[new_key].append(key)
             if (shape := converted[new_key].shape) != target[new_key].shape:
-                _warn(
+                warn_caller(
                     f"{new_key} has the shape {list(shape)}, but the target's is {list(target[new_key].shape)}. "
-                    "Mend it in transfer_weight."
+                    "Fix it in transfer_weight."
                 )
         for new_key, keys in origins.items():
             if len(keys) > 1:
-                _warn(f"A collision: {listed(keys, 10)} all become {new_key}, and only the last is kept.")
+                warn_caller(f"A collision: {listed(keys, 10)} all become {new_key}, and only the last is kept.")
         if unfilled := [key for key in target if key not in converted]:
-            _warn(
+            warn_caller(
                 f"{counted(len(unfilled), 'target key')} unfilled, so missing from the result: {listed(unfilled, 10)}."
             )
         return converted
@@ -178,13 +186,7 @@ def _after_rules(source: Tensors, target: Tensors, rules: str) -> list[tuple[str
     if not rules.strip():
         return list(source.items())
     sides = [Checkpoint(Contents({MAIN_GROUP: side})) for side in (source, target)]
-    plan = plan_of(Converter(sides[0], sides[1], rules))
-    rows = {number: plan.row(number) for number in plan.ids.tolist()}
-    if faults := [f"{row.key} ({row.hint})" for row in rows.values() if row.status in ("error", "collision")]:
-        raise CheckpointError(f"The editor's rules fail on {listed(faults)}. Mend them, or clear them.")
-    kept = [number for number, row in rows.items() if row.sources and row.status != "dropped"]
-    return list(zip(plan.keys(kept), plan.records(kept), strict=True))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, CheckpointWarning, stacklevel=4)
+    plan = Plan(sides[0], sides[1], rules)
+    if faults := [f"{row.template} ({row.hint})" for row in plan.folded if row.status in ("error", "collision")]:
+        raise CheckpointError(f"The editor's rules fail on {listed(faults)}. Fix them, or clear them.")
+    return list(plan.tensors().items())

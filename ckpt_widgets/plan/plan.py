@@ -10,6 +10,7 @@ import pandas as pd
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.plan.changes import Change
 from ckpt_widgets.plan.conversion import Conversion, Options, build_conversion
 from ckpt_widgets.plan.engine.columns import Rows
 from ckpt_widgets.plan.engine.status import HIDDEN, REFUSED, STATUSES
@@ -19,10 +20,10 @@ from ckpt_widgets.plan.hooks import Hooks
 from ckpt_widgets.plan.lints import Notice, find_notices
 from ckpt_widgets.plan.planner import Planner
 from ckpt_widgets.plan.refusal import refuse_problems
-from ckpt_widgets.plan.rows import FoldedRow, Folder, Row, find_row, frame_of
+from ckpt_widgets.plan.rows import FoldedRow, Folder, Row, ShapeHint, find_row, frame_of, plain_shape_hint
 from ckpt_widgets.rules import Rule, parse
 
-__all__ = ["FITTING", "REFUSED", "STATUSES", "USABLE", "FoldedRow", "Notice", "Plan", "Row", "Stop"]
+__all__ = ["FITTING", "REFUSED", "STATUSES", "USABLE", "Change", "FoldedRow", "Notice", "Plan", "Row", "Stop"]
 
 FITTING = ("ok", "dtype_mismatch")  # the target has the key, in this shape
 USABLE = (*FITTING, "shape_mismatch", "unexpected")  # there is one tensor with the key
@@ -34,11 +35,20 @@ class Plan:
     """A source, a target, hooks and rule text. It never changes, and any thread may ask it.
 
     A bad line raises `RuleError` at once. The rules run on the first question.
+    `shape_hint` words what would fix a shape mismatch; the solver that knows lives above this layer.
     """
 
     _finished: Table | None = None
 
-    def __init__(self, source: Any, target: Any = None, rules: str = "", hooks: Hooks | None = None) -> None:
+    def __init__(
+        self,
+        source: Any,
+        target: Any = None,
+        rules: str = "",
+        hooks: Hooks | None = None,
+        shape_hint: ShapeHint = plain_shape_hint,
+    ) -> None:
+        self._shape_hint = shape_hint
         self.source_object, self.target_object = source, target  # as the user gave them, such as live models
         self._planner = Planner(source, target, hooks or Hooks())
         self._relatives = {rules: self}  # the latest plans of the same sides and hooks, by their text
@@ -136,7 +146,7 @@ class Plan:
     def folded(self) -> list[FoldedRow]:
         """Problems first, and then in the order of the source."""
         with gc_paused():
-            return Folder(self._table, self.notices).folded_rows()
+            return Folder(self._table, self.notices, self._shape_hint).folded_rows()
 
     @cached_property
     def frame(self) -> pd.DataFrame:
@@ -156,6 +166,18 @@ class Plan:
         """For each key of these statuses, the source keys that it is made from."""
         ids = self._having(statuses, ties)
         return dict(zip(self._table.keys(ids), self._table.sources(ids), strict=True))
+
+    @property
+    def unstored_keys(self) -> list[str]:
+        """The resulting keys that are there only because of a tie, in the target or in the source."""
+        table = self._table
+        ids = table.having(USABLE)
+        is_unstored = (ids >= table.results) | (table.places[ids] >= len(self.source))
+        return table.keys(ids[is_unstored])
+
+    def changes(self) -> list[Change]:
+        """What each rule that acted did, without the hooks."""
+        return self._planner.changes(self._table.steps)
 
     def convert(
         self,
@@ -192,7 +214,7 @@ class Plan:
     def _like(self, rules: str, planner: Planner, relatives: dict[str, "Plan"]) -> "Plan":
         plan = object.__new__(Plan)
         plan.source_object, plan.target_object = self.source_object, self.target_object
-        plan.text, plan._planner, plan._relatives = rules, planner, relatives
+        plan.text, plan._planner, plan._relatives, plan._shape_hint = rules, planner, relatives, self._shape_hint
         return plan
 
     def __getattr__(self, name: str) -> Any:  # until its callers have moved

@@ -9,6 +9,7 @@ from typing import Any
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.wording import listed
+from ckpt_widgets.plan.changes import Change
 from ckpt_widgets.plan.engine.columns import Numbers
 from ckpt_widgets.plan.engine.hooking import HookRun, Outcome
 from ckpt_widgets.plan.engine.quantized import with_parted_weights_failing
@@ -17,8 +18,8 @@ from ckpt_widgets.plan.engine.sides import KeyIndex, Side
 from ckpt_widgets.plan.engine.status import Target, judge
 from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.hooks import Hooks
+from ckpt_widgets.rules.compiled import CompiledRule, compile_rules
 from ckpt_widgets.rules.ops.base import Call
-from ckpt_widgets.rules.syntax import Rule, parse
 
 
 class Planner:
@@ -30,7 +31,6 @@ class Planner:
         self.target: Checkpoint | None = None if target is None else as_checkpoint(target)
         self.codes = Numbers()
         self._samples: dict[Hashable, Any] = {}  # what the checks have learned from values
-        self.lock = threading.RLock()
         self._steps: list[Step] = []
         self.plans_lock = threading.Lock()  # apart, so that a run in a thread keeps nobody from a finished plan
         self.owner: Any = None
@@ -54,11 +54,11 @@ class Planner:
         planner.hooks, planner._steps, planner._learned, planner.owner = hooks, [], {}, None
         return planner
 
-    def parse(self, text: str) -> tuple[Rule, ...]:
+    def parse(self, text: str) -> list[CompiledRule]:
         """The rules, if each function that they call is known."""
-        rules = parse(text)
+        rules = compile_rules(text)
         for rule in rules:
-            for op, field in zip(rule.ops, rule.op_fields, strict=True):
+            for op, field in zip(rule.ops, rule.typed.op_fields, strict=True):
                 if isinstance(op, Call) and op.name not in self.hooks.functions:
                     known = f" It has {listed(self.hooks.functions, 8)}." if self.hooks.functions else ""
                     advice = f"Pass it as Converter(..., functions={{{op.name!r}: {op.name}}})."
@@ -68,7 +68,7 @@ class Planner:
     def run(self, text: str, *, wait: bool) -> Table:
         """With `wait=False` no values are read for a hook, and the rows that need them are pending."""
         while True:
-            with self.lock, gc_paused():
+            with self.codes.lock, gc_paused():
                 table, hook_run = self._run(text)
             if not wait or not hook_run.waiting:
                 return table
@@ -85,12 +85,22 @@ class Planner:
             self.owner.target_object = self.target_object
         return self.owner.with_rules(text, wait=wait)
 
+    def changes(self, steps: list[Step]) -> list[Change]:
+        source = self.source_side
+        run = Run([step.rule for step in steps], source, self.target_side, self.index, Hooks(), HookRun(source, {}))
+        befores = [source.groups, *(step.groups for step in steps)]
+        return [
+            Change(run, step, before)
+            for step, before in zip(steps, befores, strict=False)
+            if not all(hit.group.role.is_implied for hit in step.hits)
+        ]
+
     def _run(self, text: str) -> tuple[Table, HookRun]:
         rules, source = self.parse(text), self.source_side
         run = Run(rules, source, self.target_side, self.index, self.hooks, HookRun(source, self._learned))
         steps: list[Step] = []
         for rule, step in zip(rules, self._steps, strict=False):
-            if not step.is_lasting or (rule.line, rule.text) != (step.rule.line, step.rule.text):
+            if not step.is_lasting or (rule.line, rule.typed.text) != (step.rule.line, step.rule.typed.text):
                 break
             steps.append(step)
         for rule in rules[len(steps) :]:

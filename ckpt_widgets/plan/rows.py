@@ -1,6 +1,6 @@
 """The rows of a plan as people read them: folded by template, or one by one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ckpt_widgets.assist.shapes import shape_hint
 from ckpt_widgets.core.columns import objects
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
@@ -23,6 +22,7 @@ from ckpt_widgets.plan.lints import Notice
 from ckpt_widgets.rules.ops.base import Dequantize, Join, Op
 
 Positions = slice | Sequence[int] | np.ndarray
+ShapeHint = Callable[[Shape, Shape, str], str]  # for a shape, the target's shape and the key
 
 _ALL = slice(None)
 _HINTS = {
@@ -142,6 +142,10 @@ class FoldedRow(Description):
         return ids[np.argsort(ranks, kind="stable")]
 
 
+def plain_shape_hint(shape: Shape, target_shape: Shape, key: str) -> str:
+    return f"No rule turns {list(shape)} into {list(target_shape)}."
+
+
 def frame_of(table: Table, folded: Sequence[FoldedRow]) -> pd.DataFrame:
     folded_ids = np.zeros(len(table.verdict.status), np.int64)
     for number, row in enumerate(folded):
@@ -179,8 +183,8 @@ class _Likeness(NamedTuple):
 
 
 class Folder:
-    def __init__(self, table: Table, notices: Sequence[Notice]) -> None:
-        self._table, self._verdict = table, table.verdict
+    def __init__(self, table: Table, notices: Sequence[Notice], shape_hint: ShapeHint) -> None:
+        self._table, self._verdict, self._shape_hint = table, table.verdict, shape_hint
         self._remarks: dict[Group, list[str]] = {}
         for notice in notices:
             for group in notice.groups:
@@ -253,7 +257,7 @@ class Folder:
         if group.fault:
             return group.fault.message
         if wanted and status == "shape_mismatch":
-            hint = shape_hint(group.spec.shape, wanted.shape)
+            hint = self._shape_hint(group.spec.shape, wanted.shape, self._key(id))
         elif wanted and status == "dtype_mismatch":
             hint = f"It is {group.spec.dtype}, and the target is {wanted.dtype}. Use cast, or export in its dtypes."
         elif group.role.is_implied:

@@ -310,7 +310,7 @@ def _shared_length(lists: list[list[Name]]) -> int:
 
 
 def _settle_comment(line: Line) -> None:
-    comment = " ".join(line.comment.split())  # a line break would turn the rest into a rule
+    comment = re.sub(r"[\r\n]+", " ", line.comment).strip()  # a line break would turn the rest into a rule
     while mark := _CHECK.match(comment):
         comment = comment[mark.end() :]
         object.__setattr__(line, "check", True)

@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
 import ckpt_widgets as cw
-from ckpt_widgets.converter import plan_of
 from ckpt_widgets.core.errors import CheckpointWarning
 
 pytestmark = pytest.mark.filterwarnings("error::ckpt_widgets.core.errors.CheckpointWarning")
@@ -201,8 +200,8 @@ def test_hooks_run_after_the_rules_and_the_ops():
     assert statuses(converter) == {"c.w": "ok", "junk": "dropped", "late": "dropped"}
     assert converter.plan["shape"][0] == (1, 2)
     assert torch.equal(converter.state_dict()["c.w"], source["a.w"].T[:1] * 3)
-    plan = plan_of(converter)
-    assert [(stop.line, stop.keys, stop.shape) for stop in plan.trace(plan.ids[0])] == [
+    plan = converter.as_plan()
+    assert [(stop.line, stop.keys, stop.shape) for stop in plan.folded[0].trace()] == [
         (0, ("a.w",), (2, 3)),
         (1, ("b.w",), (3, 2)),
         (-1, ("c.w",), (3, 2)),
@@ -254,11 +253,11 @@ def test_a_hook_gets_values_only_if_it_needs_them_and_blocks_no_other_plan():
         return weight.numpy()[weight.numpy() > 0] if key == "b" else weight
 
     converter = cw.Converter({"a": torch.ones(2), "b": torch.tensor([1.0, -1, 2])}, transfer_weight=positives)
-    assert plan_of(converter, wait=False).pending == 1
-    thread = threading.Thread(target=plan_of, args=[converter])
+    assert converter.as_plan().with_rules(converter.rules, wait=False).pending == 1
+    thread = threading.Thread(target=converter.as_plan().with_rules, args=[converter.rules])
     thread.start()
     started.wait(30)
-    assert plan_of(converter, wait=False).pending == 1
+    assert converter.as_plan().with_rules(converter.rules, wait=False).pending == 1
     go_on.set()
     thread.join()
     assert list(converter.plan["shape"]) == [(2,), (2,)]
@@ -280,7 +279,7 @@ def test_call_runs_a_named_function_in_the_middle_of_the_rules():
 
 def test_match_counts_and_folded_rows():
     source = {f"l.{i}.{name}": torch.empty(2, device="meta") for i in range(50) for name in ("w1", "w2")}
-    plan = plan_of(cw.Converter(source, rules="w1 -> a\n\nl.{i} | where i>=40 | drop\nnothing -> b"))
+    plan = cw.Converter(source, rules="w1 -> a\n\nl.{i} | where i>=40 | drop\nnothing -> b").as_plan()
     assert plan.matches == {1: 50, 3: 20, 4: 0}
     assert [(row.template, row.source_templates, row.count, row.status, row.rules) for row in plan.folded] == [
         ("l.#.a", ("l.#.w1",), 40, "ok", (1,)),

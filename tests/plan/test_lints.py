@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import save_file
 
 import ckpt_widgets as cw
-from ckpt_widgets.converter import plan_of
 from ckpt_widgets.core.errors import CheckpointWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckpt_widgets.core.errors.CheckpointWarning")
@@ -18,12 +17,12 @@ def model(**shapes):
 
 
 def kinds(converter, level="warning"):
-    return [notice.kind for notice in plan_of(converter).notices if notice.level == level]
+    return [notice.kind for notice in converter.as_plan().notices if notice.level == level]
 
 
 def accept(converter):
     """Take the first notice's offer, as the editor's click does."""
-    notice, lines = plan_of(converter).notices[0], converter.rules.splitlines()
+    notice, lines = converter.as_plan().notices[0], converter.rules.splitlines()
     if notice.replaces:
         lines[notice.line - 1] = notice.offer
     converter.rules = "\n".join(lines if notice.replaces else [*lines, notice.offer])
@@ -140,8 +139,8 @@ def test_a_mixtral_target_says_which_of_its_keys_are_used(tmp_path):
     mixtral = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads))
     mixtral.save_pretrained(tmp_path)
     live, saved = cw.Converter(tmp_path, mixtral), cw.Converter(tmp_path, tmp_path)
-    assert "model in memory, which load_state_dict takes" in plan_of(live).notices[-1].message
-    assert "saved on disk" in plan_of(saved).notices[-1].message
+    assert "model in memory, which load_state_dict takes" in live.as_plan().notices[-1].message
+    assert "saved on disk" in saved.as_plan().notices[-1].message
     assert set(saved.plan["status"]) == {"ok"}
     assert set(live.plan.dropna(subset="target_shape")["key"]) == set(mixtral.state_dict())
 

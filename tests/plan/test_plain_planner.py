@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckpt_widgets as cw
-from ckpt_widgets.converter import plan_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckpt_widgets.core.errors.CheckpointWarning")
 
@@ -220,4 +219,4 @@ def test_the_folded_plan_equals_the_plain_one_through_an_edit(source, rules, oth
         converter.rules = "\n".join(lines)
         rows = converter.plan[["key", "status", "sources", "rules", "shape"]].to_numpy()
         assert sorted((comparable(*row) for row in rows), key=repr) == plain_plan(source, target, lines)
-        assert sum(row.count for row in plan_of(converter).folded) == len(rows)
+        assert sum(row.count for row in converter.as_plan().folded) == len(rows)

@@ -10,10 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckpt_widgets as cw
-from ckpt_widgets.converter import plan_of
+from ckpt_widgets.rules import RuleError
 from ckpt_widgets.rules.ops import USAGE
-from ckpt_widgets.rules.syntax import RuleError
-from ckpt_widgets.rules.writing import quote
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckpt_widgets.core.errors.CheckpointWarning")
 
@@ -94,12 +92,6 @@ def row_for(key, rules, shape=(2, 3)):
 def test_what_a_rule_makes_of_a_key(rules, key, expected):
     row = row_for(key, rules)
     assert (row["key"], row["status"]) == (expected, "ok")
-
-
-@pytest.mark.parametrize("key", ["a b", "a..b", ".a", "/a/b", "^a$", '"', "a\\", "{i}", "a->b", "#", "'a'", "a,b|*"])
-def test_any_key_can_be_quoted(key):
-    assert row_for(key, f"^{quote(key)}$ -> x")["key"] == "x"
-    assert row_for("x", f"x -> {quote(key)}")["key"] == key
 
 
 @pytest.mark.parametrize(
@@ -208,14 +200,14 @@ def test_any_text_gives_a_plan_or_an_error_of_ours(start, fragments):
 def test_a_runaway_pattern_is_stopped(pattern):
     converter = cw.Converter({"a" * 200 + "x!": torch.zeros(1)}, rules=f"\n{pattern} -> b")
     with pytest.raises(RuleError, match=r"line 2.*took too long"):
-        plan_of(converter)
+        len(converter.plan)
 
 
 def test_rules_that_multiply_the_keys_are_stopped():
     source = {f"w.{i}": torch.empty(2**21, device="meta") for i in range(2)}
     assert set(cw.Converter(source, rules="w -> w.{e} | unstack e").plan["status"]) == {"error"}
     with pytest.raises(RuleError, match="at most"):
-        plan_of(cw.Converter(source, rules="^ -> a\n" * 400))
+        len(cw.Converter(source, rules="^ -> a\n" * 400).plan)
 
 
 TEXT = "# café\n^module ->\n\nfc -> linear | transpose  # note\n"

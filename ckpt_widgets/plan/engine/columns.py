@@ -1,5 +1,6 @@
 """Columns of numbers, and folding keys into a template and such columns."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 
@@ -19,6 +20,7 @@ class Numbers(dict[str, int]):
 
     def __init__(self) -> None:
         self.spellings: list[str] = []
+        self.lock = threading.RLock()  # held by whoever may add spellings
         self._values = np.empty(0, np.int64)
 
     def __missing__(self, spelling: str) -> int:
@@ -29,7 +31,8 @@ class Numbers(dict[str, int]):
     def values_of_codes(self) -> np.ndarray:
         """The number that each code spells. One of more than 18 digits is cut short."""
         if len(self._values) < len(self.spellings):
-            self._values = np.array([int(each.lstrip("0")[:18] or 0) for each in self.spellings], np.int64)
+            self.lock = threading.RLock()  # held by whoever may add spellings
+        self._values = np.array([int(each.lstrip("0")[:18] or 0) for each in self.spellings], np.int64)
         return self._values
 
     def at(self, column: Column, row: int) -> str:

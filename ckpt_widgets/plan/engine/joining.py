@@ -10,15 +10,18 @@ from ckpt_widgets.core.wording import listed
 from ckpt_widgets.plan.engine.columns import Numbers, end_to_end, identify, numbered, rows_by_id
 from ckpt_widgets.plan.engine.groups import PLAIN, Group, Origin
 from ckpt_widgets.plan.engine.matching import Hit, columns_of, fault_on
+from ckpt_widgets.rules import Pattern, print_name
+from ckpt_widgets.rules.compiled import CompiledRule
 from ckpt_widgets.rules.ops.base import Join, OpError
 from ckpt_widgets.rules.ops.parts import Stack
 from ckpt_widgets.rules.patterns import Text
-from ckpt_widgets.rules.syntax import Rule
 
 _MOST_ABSENT_TO_LIST = 10_000
 
 
-def joined(hits: Sequence[Hit], op: Join, rule: Rule, codes: Numbers, *, compare_lengths: bool) -> Iterator[Hit]:
+def joined(
+    hits: Sequence[Hit], op: Join, rule: CompiledRule, codes: Numbers, *, compare_lengths: bool
+) -> Iterator[Hit]:
     """`compare_lengths`: whether a stack shorter than its siblings is at fault. A target, where there is one, knows."""
     name = op.name if isinstance(op, Stack) else None
     families: dict[tuple[object, ...], list[Hit]] = {}
@@ -84,9 +87,9 @@ def _sets(
             yield members[each[0]].tolist(), rows[each], slots[each[0]].tolist()
 
 
-def _list_fault(op: Join, present: list[int], rule: Rule) -> str:
-    spellings = rule.pattern.spellings
-    names = ["".join(f"{{{t.text}}}" if t.kind == "braces" else t.text for t in each) for each in spellings]
+def _list_fault(op: Join, present: list[int], rule: CompiledRule) -> str:
+    assert isinstance(rule.tree.pattern, Pattern)
+    names = [print_name(each, with_kinds=True) for each in rule.tree.pattern.name.spellings]
     if absent := [name for choice, name in enumerate(names) if choice not in present]:
         return f"{op} lacks its part {listed(absent)}. Check the names, or narrow the rule."
     return f"{op} has two keys for one part. Drop one, or rename it first." if len(present) > len(names) else ""
@@ -104,7 +107,7 @@ def _stack_fault(op: Stack, present: list[int], longest: int) -> str:
     return f"{op} lacks {op.name}={absent:.80}. It needs every number from 0; if that is meant, renumber them first."
 
 
-def _merged(inputs: list[Group], rows: np.ndarray, op: Join, rule: Rule, cause: str) -> Group:
+def _merged(inputs: list[Group], rows: np.ndarray, op: Join, rule: CompiledRule, cause: str) -> Group:
     distinct, first = list(dict.fromkeys(inputs)), inputs[0].take(rows[:, 0])
     fault, spec = next((group.fault for group in distinct if group.fault), None), first.spec
     is_pending = any(group.is_pending for group in distinct)

@@ -9,10 +9,10 @@ import numpy as np
 from ckpt_widgets.plan.engine.columns import Column, Numbers, collapsed, first_rows, identify, numbered
 from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.hooks import Fault
-from ckpt_widgets.rules.expressions import Expression
+from ckpt_widgets.rules import Formula, captures_in, compute, holds
+from ckpt_widgets.rules.compiled import CompiledRule
 from ckpt_widgets.rules.ops.base import OpError
 from ckpt_widgets.rules.patterns import SLOT, Match, Text, match_key
-from ckpt_widgets.rules.syntax import Rule
 from ckpt_widgets.rules.templates import fill
 
 MAX_KEY_LENGTH = 4096
@@ -27,7 +27,7 @@ class Hit(NamedTuple):
 
 
 class Matcher:
-    def __init__(self, rule: Rule, codes: Numbers) -> None:
+    def __init__(self, rule: CompiledRule, codes: Numbers) -> None:
         self._rule, self._codes = rule, codes
         self._signatures = np.empty(0, np.int64)
         self._seconds_left = _RULE_SECONDS
@@ -40,7 +40,7 @@ class Matcher:
                 rest.append(group)
                 continue
             parts = self._matches(group)
-            if self._rule.conditions:
+            if self._rule.tree.where:
                 parts = [part for each, match in parts for part in self._gated(each, match)]
             found = [Hit(part, match) for part, match in parts if match]
             hits += found
@@ -83,24 +83,23 @@ class Matcher:
         return match
 
     def _gated(self, group: Group, match: Match | None) -> Iterator[tuple[Group, Match | None]]:
-        conditions = self._rule.conditions
+        conditions = self._rule.tree.where
         if match is None:
             yield group, match
             return
-        ids, captured = distinct_captures(
-            Hit(group, match), [n for each in conditions for n in each.captures], self._codes
-        )
+        names = [capture.name for capture in captures_in(conditions)]
+        ids, captured = distinct_captures(Hit(group, match), names, self._codes)
         outcomes: list[bool | Fault] = []
         for values in captured:
             try:
-                outcomes.append(all(condition.holds(values, *group.spec) for condition in conditions))
+                outcomes.append(all(holds(condition, values, group.spec) for condition in conditions))
             except OpError as error:
                 outcomes.append(fault_on(self._rule, error))
         for part, outcome in group.by_outcome(outcomes, ids):
             yield part.failing(outcome) if isinstance(outcome, Fault) else part, match if outcome else None
 
 
-def fault_on(rule: Rule, cause: object) -> Fault:
+def fault_on(rule: CompiledRule, cause: object) -> Fault:
     return Fault(f"Line {rule.line}: {cause}")
 
 
@@ -119,7 +118,7 @@ def distinct_captures(hit: Hit, names: Sequence[str], codes: Numbers) -> tuple[n
     return ids, [{name: codes.key(*text, row) for name, text in texts.items()} for row in rows]
 
 
-def renamed(hit: Hit, rule: Rule, codes: Numbers) -> Iterator[Group]:
+def renamed(hit: Hit, rule: CompiledRule, codes: Numbers) -> Iterator[Group]:
     """The hit under its new names. A row that can have none keeps the old one, with a fault."""
     group = hit.group
     if rule.template is None:
@@ -134,10 +133,10 @@ def renamed(hit: Hit, rule: Rule, codes: Numbers) -> Iterator[Group]:
         return
     numbers: list[Column] = []
     for slot in slots:
-        if not isinstance(slot, Expression):
+        if not isinstance(slot, Formula):
             numbers.append(group.numbers[slot] if isinstance(slot, int) else codes[slot])
             continue
-        ids, captured = distinct_captures(hit, slot.captures, codes)
+        ids, captured = distinct_captures(hit, [capture.name for capture in captures_in(slot)], codes)
         results = [_computed(slot, values, rule, codes) for values in captured]
         if any(isinstance(result, Fault) for result in results):
             for part, fault in group.by_outcome([each if isinstance(each, Fault) else None for each in results], ids):
@@ -152,7 +151,7 @@ def renamed(hit: Hit, rule: Rule, codes: Numbers) -> Iterator[Group]:
         yield group.named(template, tuple(numbers), rule.line)
 
 
-def unrenamed(group: Group, rule: Rule) -> Group:
+def unrenamed(group: Group, rule: CompiledRule) -> Group:
     return group.named(group.template, group.numbers[: group.template.count(SLOT)], rule.line)
 
 
@@ -162,8 +161,8 @@ def rekeyed(group: Group, keys: Sequence[str], line: int, codes: Numbers) -> Ite
         yield group.only(rows).named(template, numbers, line)
 
 
-def _computed(expression: Expression, captured: dict[str, str], rule: Rule, codes: Numbers) -> int | Fault:
+def _computed(formula: Formula, captured: dict[str, str], rule: CompiledRule, codes: Numbers) -> int | Fault:
     try:
-        return codes[str(expression.number(captured))]
+        return codes[str(compute(formula, captured))]
     except OpError as error:
         return fault_on(rule, error)

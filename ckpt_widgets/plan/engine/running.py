@@ -18,10 +18,10 @@ from ckpt_widgets.plan.engine.joining import joined
 from ckpt_widgets.plan.engine.matching import Hit, Matcher, fault_on, renamed, unrenamed
 from ckpt_widgets.plan.engine.sides import KeyIndex, Side
 from ckpt_widgets.plan.hooks import Hooked, Hooks
+from ckpt_widgets.rules.compiled import CompiledRule
 from ckpt_widgets.rules.ops.base import Call, Copy, Cut, Dequantize, Drop, Join, OpError, TensorOp
 from ckpt_widgets.rules.ops.parts import Split, Unstack
 from ckpt_widgets.rules.patterns import SLOT, Text
-from ckpt_widgets.rules.syntax import Rule
 
 MAX_STEPS = 150
 
@@ -29,7 +29,7 @@ MAX_STEPS = 150
 class Step(NamedTuple):
     """The state after a rule."""
 
-    rule: Rule
+    rule: CompiledRule
     groups: list[Group]
     hits: list[Hit]
     guessed_sizes: bool = False  # a split had nothing to take its sizes from
@@ -40,7 +40,7 @@ class Step(NamedTuple):
 class Run:
     """One pass through the rules."""
 
-    rules: Sequence[Rule]
+    rules: Sequence[CompiledRule]
     source: Side
     target: Side | None
     index: KeyIndex
@@ -48,7 +48,7 @@ class Run:
     hook_run: HookRun
     is_probe: bool = False  # a look ahead, in which sizes are provisional and only names and proportions count
 
-    def step(self, rule: Rule, groups: list[Group]) -> Step:
+    def step(self, rule: CompiledRule, groups: list[Group]) -> Step:
         hits, rest = Matcher(rule, self.source.codes).sort(groups)
         if not hits:
             return Step(rule, groups, hits)
@@ -84,7 +84,7 @@ def _is_halted(group: Group) -> bool:
 
 
 class _Line:
-    def __init__(self, run: Run, rule: Rule, rest: list[Group]) -> None:
+    def __init__(self, run: Run, rule: CompiledRule, rest: list[Group]) -> None:
         self._run, self._rule, self._rest, self._codes = run, rule, rest, run.source.codes
         self._choices = len(rule.template.choices) if rule.template else 1
         self.guessed_sizes = self.looked_ahead = False
@@ -221,7 +221,7 @@ class _Line:
                     pieces.append(Hit(piece, hit.match._replace(choice=part)))
             probe = with_fields(run, is_probe=True)
             groups = _Line(probe, self._rule, []).finish(pieces, position + 1)
-            for rule in run.rules[run.rules.index(self._rule) + 1 :]:
+            for rule in (rule for rule in run.rules if rule.line > self._rule.line):
                 groups = probe.step(rule, groups).groups
             _read_off(probe.with_hooks(groups), run.index, run.target, given, wanted)
         return [part.reshape(-1, count) for part in np.split(wanted, starts[1:-1])] if hits else []

@@ -8,7 +8,8 @@ from ckpt_widgets.plan.engine.groups import HOOK_LINE, Group
 from ckpt_widgets.plan.engine.status import HIDDEN
 from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.hooks import Hooked
-from ckpt_widgets.rules.writing import pattern_for, quote
+from ckpt_widgets.rules import Choices, Name, Pattern, Rule, print_rule
+from ckpt_widgets.rules.ops.base import Op
 
 _MOST_KEYS_IN_A_RULE = 64
 
@@ -19,7 +20,7 @@ class Notice:
     message: str
     line: int = 0
     level: str = "warning"  # a "note" has no evidence of a fault behind it, and raises no Python warning
-    offer: str = ""  # a rule that would mend it
+    offer: str = ""  # a rule that would fix it
     replaces: bool = False  # whether the offer takes the place of `line`; else it goes at the end
     groups: tuple[Group, ...] = field(default=(), repr=False, compare=False)  # the rows whose hint repeats it
 
@@ -43,7 +44,7 @@ def results_of(table: Table) -> list[Result]:
     return [row for row in rows if row.status != HIDDEN and not (row.group.fault or row.group.is_dropped)]
 
 
-def added_ops(table: Table, groups: list[Group], op: str) -> Iterator[tuple[str, str, tuple[Group, ...]]]:
+def added_ops(table: Table, groups: list[Group], op: Op) -> Iterator[tuple[str, str, tuple[Group, ...]]]:
     """For each template among the groups: its label, a rule that applies `op` to just them, and those groups."""
     if not groups:
         return
@@ -57,13 +58,13 @@ def added_ops(table: Table, groups: list[Group], op: str) -> Iterator[tuple[str,
     for label, members in by_label.items():
         count = sum(group.count for group in members)
         if count > 1 and label not in taken:
-            yield label, f"^{pattern_for(label)}$ | {op}", tuple(members)
+            yield label, print_rule(Rule(Pattern.whole(Name.numbered(label)), ops=[op])), tuple(members)
         elif count > _MOST_KEYS_IN_A_RULE:  # other keys have this template, and these are too many to list
             yield label, "", tuple(members)
         else:
             keys = [key for group in members for key in seen[group].keys(codes)]
-            pattern = quote(keys[0]) if count == 1 else f"{{{','.join(map(quote, keys))}}}"
-            yield keys[0] if count == 1 else label, f"^{pattern}$ | {op}", tuple(members)
+            pattern = Pattern.whole(Name(Choices(tuple(map(Name.key, keys)))))
+            yield keys[0] if count == 1 else label, print_rule(Rule(pattern, ops=[op])), tuple(members)
 
 
 def _before_hooks(group: Group) -> Group:

@@ -1,30 +1,23 @@
 """Tensors of the right shape whose elements may be in the wrong order."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from ckpt_widgets.core.dtypes import is_floating
 from ckpt_widgets.core.wording import listed
-from ckpt_widgets.model.heads import stated_groups
-from ckpt_widgets.model.kinds import EMBEDDING, kind_of
+from ckpt_widgets.model.config import Config, config_of
+from ckpt_widgets.model.fused import BLOCKS, BY_HEAD, INTERLEAVED, QKV, fused_layout, fused_parts, head_counts
+from ckpt_widgets.model.orientation import Siblings, is_lookup, is_transposed
 from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.engine.sides import Side
 from ckpt_widgets.plan.engine.status import DTYPE_MISMATCH, SHAPE_MISMATCH
 from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.lints.base import Notice, Result, added_ops
+from ckpt_widgets.rules import print_rule
+from ckpt_widgets.rules.compiled import CompiledRule
 from ckpt_widgets.rules.ops.base import Op
 from ckpt_widgets.rules.ops.layout import Permute, Transpose
-from ckpt_widgets.rules.ops.parts import Concat, Split, Stack
-from ckpt_widgets.rules.syntax import Rule
-
-_QKV = re.compile(r"(?i)qkv|query_key_value")
-_QKV_BY_HEAD = re.compile(r"query_key_value|linear_qkv|\bwqkv\b")
-_MODELS_BY_HEAD = ("gpt_neox", "bloom", "falcon", "persimmon", "fuyu", "internlm2")
-_GATE_UP = re.compile(r"gate_up|up_gate|w12|w13|mlp1")
-_GATE_UP_INTERLEAVED = ("gate_up_proj_bias", "gate_up_proj_blocks", "mlp1_weight")
+from ckpt_widgets.rules.ops.parts import Concat, Deinterleave, Interleave, Split, Stack
 
 
 def _swaps_axes(op: Op) -> bool:
@@ -50,21 +43,19 @@ def squares(table: Table, results: list[Result]) -> Iterator[Notice]:
     if not any(needs.values()):
         return
     weights = [each for each in weights if needs[each.group] or not _is_embedding(table, each.group)]
-    votes = Counter(
-        (family, needs[each.group])
-        for each in weights
-        if needs[each.group] is not None
-        for family in _families(each.group)
-    )
+    siblings = Siblings()
+    for group, _, _ in weights:
+        if (need := needs[group]) is not None:
+            siblings.add(group.template, need, len(group.spec.shape))
     suspects = []
     for each in weights:
         group, (rows, columns) = each.group, each.group.spec.shape[-2:]
         is_decided = each.is_hooked or any(isinstance(op, Transpose | Permute) for _, op in group.ops)
         if rows == columns > 1 and each.status >= DTYPE_MISMATCH and not is_decided and not group.role.is_helper:
-            tallies = ((votes[family, True], votes[family, False]) for family in _families(group))
-            transposed, plain = next(filter(any, tallies), (0, 1))
-            suspects += [group] if transposed >= plain else []
-    for label, offer, groups in added_ops(table, suspects, "transpose"):
+            tally = siblings.nearest(group.template, len(group.spec.shape))
+            if tally.transposed >= max(tally.plain, 1):
+                suspects.append(group)
+    for label, offer, groups in added_ops(table, suspects, Transpose()):
         message = (
             f"{label} is square and is not transposed, though its siblings need transpose: its shape would hide the "
             f"fault. Add {offer or 'a transpose'}, or permute with the axes in order if it is right as it is."
@@ -75,26 +66,18 @@ def squares(table: Table, results: list[Result]) -> Iterator[Notice]:
 def _needs_transpose(table: Table, result: Result) -> bool | None:
     """None where the result says nothing either way."""
     shape, target = result.group.spec.shape, table.target
-    is_transposed = sum(_swaps_axes(op) for _, op in result.group.ops) % 2 == 1
+    is_turned = sum(_swaps_axes(op) for _, op in result.group.ops) % 2 == 1
     if target and result.status == SHAPE_MISMATCH:
-        is_reversed = target.records[result.target].shape == (*shape[:-2], shape[-1], shape[-2])
-        return not is_transposed if is_reversed else None
-    if is_transposed:  # one that was square from the start shows no need
+        return not is_turned if is_transposed(shape, target.records[result.target].shape) else None
+    if is_turned:  # one that was square from the start shows no need
         return len(set(table.source.records[result.group.order[0]].shape[-2:])) > 1 or None
     return False if result.status >= DTYPE_MISMATCH and shape[-1] != shape[-2] and 1 not in shape else None
-
-
-def _families(group: Group) -> list[tuple[int, str]]:
-    """The modules around a key, from the innermost out."""
-    segments = group.template.split(".")
-    return [(len(group.spec.shape), ".".join(segments[:depth])) for depth in reversed(range(len(segments)))]
 
 
 def _is_embedding(table: Table, group: Group) -> bool:
     source, samples, position = table.source, table.samples, int(group.order[0])
     if (question := ("is an embedding", position)) not in samples:
-        is_named_so = source.records[position].native_name.startswith("embedding")
-        samples[question] = is_named_so or kind_of(source.keys[position], source.tensors) == EMBEDDING
+        samples[question] = is_lookup(source.keys[position], source.tensors)
     return bool(samples[question])
 
 
@@ -107,35 +90,46 @@ def fused_orders(table: Table, results: list[Result]) -> Iterator[Notice]:
             if isinstance(op, Split | Concat) and op.groups is None:
                 is_split = isinstance(op, Split)
                 name = source.labels[source.group_ids[group.order[0]]] if is_split else group.label(table.codes)
-                if _QKV.search(name) or _GATE_UP.search(name):
+                if fused_parts(name):
                     found.setdefault((line, is_split), {})[group] = name
     rules = {step.rule.line: step.rule for step in table.steps}
     for (line, is_split), names in found.items():
         yield _fused_notice(rules[line], names, is_split, source if is_split else table.target)
 
 
-def _fused_notice(rule: Rule, names: dict[Group, str], is_split: bool, side: Side | None) -> Notice:
+def _fused_notice(rule: CompiledRule, names: dict[Group, str], is_split: bool, side: Side | None) -> Notice:
     """`side` is the one that has the fused tensor."""
-    name, groups, labels = next(iter(names.values())), tuple(names), side.labels if side else []
-    config: dict[str, Any] = side.checkpoint.contents.sidecars.get("config.json", {}) if side else {}
-    position, op = next(each for each in enumerate(rule.ops) if isinstance(each[1], Split if is_split else Concat))
+    group, name = next(iter(names.items()))
+    config = config_of(side.checkpoint) if side else Config()
+    op = next(op for op in rule.ops if isinstance(op, Split if is_split else Concat))
     assert isinstance(op, Split | Concat)
-    if _QKV.search(name):
-        is_likely = bool(_QKV_BY_HEAD.search(name)) or config.get("model_type") in _MODELS_BY_HEAD
-        heads = next(iter(stated_groups(config)), None)
-        order, other = "stored head by head", str(replace(op, groups=heads)) if heads else ""
-        advice = other or f"{op} groups=N, with the number of heads"
+    layout = fused_layout(name, config, _rows_of_parts(group, type(op)), side.labels if side else ())
+    is_likely = layout.order != BLOCKS
+    other: Op | None
+    if fused_parts(name) == QKV:
+        heads = layout.groups if is_likely and layout.is_stated else next(iter(head_counts(config)), None)
+        order, other = f"stored {BY_HEAD}", replace(op, groups=heads) if heads else None
     else:
-        is_likely = config.get("model_type") == "gpt_oss" or any(each.endswith(_GATE_UP_INTERLEAVED) for each in labels)
-        order = "interleaved, gate and up in turn"
-        advice = other = f"{'de' * is_split}interleave {op.axis}"
-    field = rule.op_fields[position]
-    offer = other and rule.text[: field.start] + other + rule.text[field.start + len(field.text) :]
+        order, other = f"{INTERLEAVED}, gate and up in turn", Deinterleave(op.axis) if is_split else Interleave(op.axis)
     message = (
         f"Line {rule.line} takes {name} as whole blocks, but it {'is usually' if is_likely else 'may be'} {order}, "
-        f"which gives the same shapes. If so, write {advice}; if not, groups=1 says so."
+        f"which gives the same shapes. If so, write {other or f'{op} groups=N, with the number of heads'}; "
+        "if not, groups=1 says so."
     )
-    return Notice("fused-order", message, rule.line, "warning" if is_likely else "note", offer, bool(offer), groups)
+    offer = print_rule(replace(rule.tree, ops=[other if each is op else each for each in rule.ops])) if other else ""
+    level = "warning" if is_likely else "note"
+    return Notice("fused-order", message, rule.line, level, offer, replaces=bool(offer), groups=tuple(names))
+
+
+def _rows_of_parts(group: Group, kind: type[Op]) -> list[int]:
+    """The size of each part in the last split or concat on the group's way."""
+    while origin := group.origin:
+        if isinstance(origin.op, Split) and kind is Split:
+            return [part.shape[origin.op.axis] for part in origin.op.plan(origin.inputs[0].spec, origin.parts)]
+        if isinstance(origin.op, Concat) and kind is Concat:
+            return [part.spec.shape[origin.op.axis] for part in origin.inputs]
+        group = origin.inputs[0]
+    return []
 
 
 def uneven_stacks(table: Table, results: list[Result]) -> Iterator[Notice]:
@@ -168,7 +162,7 @@ def target_keys(table: Table, results: list[Result]) -> Iterator[Notice]:
             "save_pretrained may write others; to aim at those, give a saved folder as the target."
         )
         yield Notice("target-keys", message, level="note")
-    elif target.contents.files and "model_type" in target.contents.sidecars.get("config.json", {}):
+    elif target.contents.files and config_of(target).model_type:
         message = (
             "The target's keys are those saved on disk, which from_pretrained reads. "
             "The model in memory may have others; for load_state_dict, give the model as the target."

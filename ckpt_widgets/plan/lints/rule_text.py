@@ -6,10 +6,11 @@ from ckpt_widgets.plan.engine.columns import Numbers
 from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.lints.base import Notice, Result
+from ckpt_widgets.rules import Regex, walk
+from ckpt_widgets.rules.compiled import CompiledRule
 from ckpt_widgets.rules.ops.base import Drop
 from ckpt_widgets.rules.ops.parts import Split
-from ckpt_widgets.rules.patterns import SLOT, Match, Pattern, match_key
-from ckpt_widgets.rules.syntax import Rule
+from ckpt_widgets.rules.patterns import SLOT, CompiledPattern, Match, match_key
 
 
 def unmatched(table: Table, results: list[Result]) -> Iterator[Notice]:
@@ -22,24 +23,29 @@ def unmatched(table: Table, results: list[Result]) -> Iterator[Notice]:
             cause = " The source leaves that key out, because it is tied. To write it out, use copy."
         else:
             continue
-        yield Notice("unmatched", f"Line {rule.line} ({rule.pattern.field.text}) matches no key.{cause}", rule.line)
+        yield Notice(
+            "unmatched", f"Line {rule.line} ({rule.typed.pattern_field.text}) matches no key.{cause}", rule.line
+        )
 
 
-def _why_unmatched(table: Table, rule: Rule, groups: list[Group]) -> str:
+def _why_unmatched(table: Table, rule: CompiledRule, groups: list[Group]) -> str:
     pattern, codes = rule.pattern, table.codes
     alike = [group for group in groups if not group.is_dropped and pattern.may_match(group.template)]
-    if rule.conditions and any(_match(pattern, group, codes) for group in alike):
+    if rule.tree.where and any(_match(pattern, group, codes) for group in alike):
         return " Its where excludes every key that the pattern finds."
     if any(_match(pattern, group, codes) for group in table.source.groups):
         return " A rule above has already renamed or dropped the keys that it would match."
-    if "#" in pattern.field.text and not pattern.is_regex:
+    tree = rule.tree.pattern
+    if isinstance(tree, Regex):
+        return ""
+    if any(isinstance(node, str) and "#" in node for node in walk(tree)):
         return " For a number, write {i} in place of #."
-    if alike and not pattern.is_regex and not any(pattern.anchors) and pattern.signature is None:
+    if alike and not (tree.at_start or tree.at_end) and pattern.signature is None:
         return " A pattern matches whole segments; for part of one, add {*name}."
     return ""
 
 
-def _match(pattern: Pattern, group: Group, codes: Numbers, row: int = 0) -> Match | None:
+def _match(pattern: CompiledPattern, group: Group, codes: Numbers, row: int = 0) -> Match | None:
     if pattern.is_regex or not pattern.may_match(group.template):  # a regex could be slow on keys it never saw
         return None
     try:
@@ -69,11 +75,11 @@ def swaps(table: Table, results: list[Result]) -> Iterator[Notice]:
             yield Notice("swap", message, line, groups=touched)
 
 
-def _renames(rule: Rule) -> bool:
-    return rule.template is not None and all(rule.template.spellings) and rule.pattern.spellings != [()]
+def _renames(rule: CompiledRule) -> bool:
+    return rule.template is not None and all(rule.template.choices) and not rule.pattern.is_empty
 
 
-def _giver(group: Group, match: Match, pattern: Pattern, codes: Numbers) -> int:
+def _giver(group: Group, match: Match, pattern: CompiledPattern, codes: Numbers) -> int:
     """The line that wrote just what the pattern matches into the group's first key, or 0."""
     row = 0
     while (origin := group.origin) is not None:

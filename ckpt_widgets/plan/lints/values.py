@@ -1,6 +1,5 @@
 """Tensors of the right shape whose numbers may mean something else in the target."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,15 +10,15 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import listed
+from ckpt_widgets.model.roles import is_norm_gain
 from ckpt_widgets.plan.engine.building import Builder
 from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.engine.sides import Side
 from ckpt_widgets.plan.engine.status import DTYPE_MISMATCH
 from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.lints.base import Notice, Result, added_ops
-from ckpt_widgets.rules.ops.numeric import Cast, holds_every_value
+from ckpt_widgets.rules.ops.numeric import Add, Cast, holds_every_value
 
-_GAIN = re.compile(r"(?i)(?:norm[^.]*|(?:^|[._])ln(?:_?[0-9f]+|_[a-z]+)?)(?:\.[0-9]+)?\.(?:weight|scale|gamma|g|w)$")
 _SAMPLE = 1024
 
 
@@ -40,10 +39,10 @@ def norm_offsets(table: Table, results: list[Result]) -> Iterator[Notice]:
                 found.setdefault(samples[question], []).append(group)
     for offset, groups in found.items():
         ours, theirs, layer = (1, 0, "the target's") if offset < 0 else (0, 1, "the source's")
-        for label, offer, members in added_ops(table, groups, f"add {offset}"):
+        for label, offer, members in added_ops(table, groups, Add(offset)):
             message = (
                 f"{label}: the source's norm gains are near {ours} and the target's near {theirs}, so {layer} layer "
-                f"probably adds 1 to them. If so, mend it with {offer or f'add {offset}'}"
+                f"probably adds 1 to them. If so, fix it with {offer or f'add {offset}'}"
             )
             yield Notice("norm-offset", message, offer=offer, groups=members)
 
@@ -51,7 +50,7 @@ def norm_offsets(table: Table, results: list[Result]) -> Iterator[Notice]:
 def _offset(table: Table, group: Group, target: Side, position: int) -> int:
     key = target.keys[position]
     # A batch norm may start with gains of 0, and adds nothing to them.
-    if not _GAIN.search(key) or key.rpartition(".")[0] + ".running_mean" in target.tensors:
+    if not is_norm_gain(key) or key.rpartition(".")[0] + ".running_mean" in target.tensors:
         return 0
     try:
         theirs = _sample(target.records[position])

@@ -13,6 +13,7 @@ from ckpt_widgets.plan.engine.building import Builder
 from ckpt_widgets.plan.engine.groups import Group, Origin
 from ckpt_widgets.plan.engine.running import Step
 from ckpt_widgets.plan.engine.sides import Side
+from ckpt_widgets.rules import Rule
 from ckpt_widgets.rules.ops.base import (
     Call,
     Copy,
@@ -21,12 +22,12 @@ from ckpt_widgets.rules.ops.base import (
     Drop,
     Join,
     NoInverseError,
+    Op,
     OpError,
     Spec,
     TensorOp,
 )
 from ckpt_widgets.rules.ops.numeric import Arithmetic, Scale
-from ckpt_widgets.rules.syntax import Rule
 
 _ONE_WAY = {
     Drop: "drop throws tensors away",
@@ -36,10 +37,10 @@ _ONE_WAY = {
 
 
 class Undo(NamedTuple):
-    """For each key that the line was given, the position in `texts` and `shapes` of what leads back to it."""
+    """For each key that the line was given, the position in `ops` and `shapes` of what leads back to it."""
 
     ids: np.ndarray
-    texts: list[str]  # such as " | transpose | split 0 4 4"
+    ops: list[tuple[Op, ...]]
     shapes: list[tuple[int, ...]]  # of what the line made of it
 
 
@@ -53,12 +54,14 @@ def check_ops(rule: Rule) -> None:
 
 def undo_ops(step: Step, size: int) -> Undo:
     undo = Undo(np.zeros(size, np.int64), [], [])
-    is_copy = any(isinstance(op, Copy) for op in step.rule.ops)
+    is_copy = step.rule.tree.has(Copy)
     for group in step.groups:
         if group.lines:
-            ops = [Drop()] if is_copy else [_inverse(origin) for origin in _op_steps(group, every_input=False)]
-            undo.ids[group.sources(np.arange(group.count))] = len(undo.texts)
-            undo.texts.append("".join(f" | {op}" for op in ops))
+            ops: list[Op] = (
+                [Drop()] if is_copy else [_inverse(origin) for origin in _op_steps(group, every_input=False)]
+            )
+            undo.ids[group.sources(np.arange(group.count))] = len(undo.ops)
+            undo.ops.append(tuple(ops))
             undo.shapes.append(group.spec.shape)
     return undo
 
@@ -72,7 +75,7 @@ def _op_steps(group: Group, *, every_input: bool) -> Iterator[Origin]:
             waiting += dict.fromkeys(origin.inputs) if every_input else origin.inputs[:1]
 
 
-def _inverse(origin: Origin) -> object:
+def _inverse(origin: Origin) -> Op:
     op = origin.op
     if isinstance(op, Join):
         return op.inverse([group.spec for group in origin.inputs])
@@ -82,7 +85,7 @@ def _inverse(origin: Origin) -> object:
 
 def check_values(step: Step, source: Side) -> None:
     """`add` and `scale` round, so whether they can be undone depends on the values."""
-    if not any(isinstance(op, Arithmetic) for op in step.rule.ops) or any(isinstance(op, Copy) for op in step.rule.ops):
+    if not step.rule.tree.has(Arithmetic) or step.rule.tree.has(Copy):
         return
     made = [group for group in step.groups if group.origin and group.origin.line == step.rule.line]
     inputs = {(o.op, o.inputs[0]): None for group in made for o in _op_steps(group, every_input=True)}
