@@ -16,9 +16,9 @@ from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.values import open_values, read_array
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
+from ckpt_widgets.model.quantization.weight import is_essential
 from ckpt_widgets.model.ties import differ
 from ckpt_widgets.plan.engine.building import Builder
-from ckpt_widgets.plan.engine.quantized import is_essential
 from ckpt_widgets.plan.engine.status import STATUSES
 from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.warning import warn_caller

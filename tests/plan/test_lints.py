@@ -22,10 +22,7 @@ def kinds(converter, level="warning"):
 
 def accept(converter):
     """Take the first notice's offer, as the editor's click does."""
-    notice, lines = converter.as_plan().notices[0], converter.rules.splitlines()
-    if notice.replaces:
-        lines[notice.line - 1] = notice.offer
-    converter.rules = "\n".join(lines if notice.replaces else [*lines, notice.offer])
+    converter.rules = converter.as_plan().notices[0].fix.applied_to(converter.rules)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.hooks import Hooked
 from ckpt_widgets.rules import Choices, Name, Pattern, Rule, print_rule
 from ckpt_widgets.rules.ops.base import Op
+from ckpt_widgets.rules.proposal import Proposal
 
 _MOST_KEYS_IN_A_RULE = 64
 
@@ -20,9 +21,16 @@ class Notice:
     message: str
     line: int = 0
     level: str = "warning"  # a "note" has no evidence of a fault behind it, and raises no Python warning
-    offer: str = ""  # a rule that would fix it
-    replaces: bool = False  # whether the offer takes the place of `line`; else it goes at the end
+    fix: Proposal | None = None
     groups: tuple[Group, ...] = field(default=(), repr=False, compare=False)  # the rows whose hint repeats it
+
+    @property
+    def offer(self) -> str:  # until the editor has moved
+        return self.fix.text if self.fix else ""
+
+    @property
+    def replaces(self) -> bool:
+        return bool(self.fix and self.fix.replaces)
 
 
 class Result(NamedTuple):
@@ -44,7 +52,7 @@ def results_of(table: Table) -> list[Result]:
     return [row for row in rows if row.status != HIDDEN and not (row.group.fault or row.group.is_dropped)]
 
 
-def added_ops(table: Table, groups: list[Group], op: Op) -> Iterator[tuple[str, str, tuple[Group, ...]]]:
+def added_ops(table: Table, groups: list[Group], op: Op) -> Iterator[tuple[str, Proposal | None, tuple[Group, ...]]]:
     """For each template among the groups: its label, a rule that applies `op` to just them, and those groups."""
     if not groups:
         return
@@ -58,13 +66,17 @@ def added_ops(table: Table, groups: list[Group], op: Op) -> Iterator[tuple[str, 
     for label, members in by_label.items():
         count = sum(group.count for group in members)
         if count > 1 and label not in taken:
-            yield label, print_rule(Rule(Pattern.whole(Name.numbered(label)), ops=[op])), tuple(members)
+            yield label, _proposal(Name.numbered(label), op), tuple(members)
         elif count > _MOST_KEYS_IN_A_RULE:  # other keys have this template, and these are too many to list
-            yield label, "", tuple(members)
+            yield label, None, tuple(members)
         else:
             keys = [key for group in members for key in seen[group].keys(codes)]
-            pattern = Pattern.whole(Name(Choices(tuple(map(Name.key, keys)))))
-            yield keys[0] if count == 1 else label, print_rule(Rule(pattern, ops=[op])), tuple(members)
+            fix = _proposal(Name(Choices(tuple(map(Name.key, keys)))), op)
+            yield keys[0] if count == 1 else label, fix, tuple(members)
+
+
+def _proposal(name: Name, op: Op) -> Proposal:
+    return Proposal(str(op), print_rule(Rule(Pattern.whole(name), ops=[op])))
 
 
 def _before_hooks(group: Group) -> Group:

@@ -18,6 +18,7 @@ from ckpt_widgets.rules.compiled import CompiledRule
 from ckpt_widgets.rules.ops.base import Op
 from ckpt_widgets.rules.ops.layout import Permute, Transpose
 from ckpt_widgets.rules.ops.parts import Concat, Deinterleave, Interleave, Split, Stack
+from ckpt_widgets.rules.proposal import Proposal
 
 
 def _swaps_axes(op: Op) -> bool:
@@ -55,12 +56,13 @@ def squares(table: Table, results: list[Result]) -> Iterator[Notice]:
             tally = siblings.nearest(group.template, len(group.spec.shape))
             if tally.transposed >= max(tally.plain, 1):
                 suspects.append(group)
-    for label, offer, groups in added_ops(table, suspects, Transpose()):
+    for label, fix, groups in added_ops(table, suspects, Transpose()):
         message = (
             f"{label} is square and is not transposed, though its siblings need transpose: its shape would hide the "
-            f"fault. Add {offer or 'a transpose'}, or permute with the axes in order if it is right as it is."
+            f"fault. Add {fix.text if fix else 'a transpose'}, or permute with the axes in order "
+            "if it is right as it is."
         )
-        yield Notice("square", message, offer=offer, groups=groups)
+        yield Notice("square", message, fix=fix, groups=groups)
 
 
 def _needs_transpose(table: Table, result: Result) -> bool | None:
@@ -116,9 +118,11 @@ def _fused_notice(rule: CompiledRule, names: dict[Group, str], is_split: bool, s
         f"which gives the same shapes. If so, write {other or f'{op} groups=N, with the number of heads'}; "
         "if not, groups=1 says so."
     )
-    offer = print_rule(replace(rule.tree, ops=[other if each is op else each for each in rule.ops])) if other else ""
-    level = "warning" if is_likely else "note"
-    return Notice("fused-order", message, rule.line, level, offer, replaces=bool(offer), groups=tuple(names))
+    fix = None
+    if other:
+        fixed = replace(rule.tree, ops=[other if each is op else each for each in rule.ops])
+        fix = Proposal(str(other), print_rule(fixed), replaces=rule.line)
+    return Notice("fused-order", message, rule.line, "warning" if is_likely else "note", fix, tuple(names))
 
 
 def _rows_of_parts(group: Group, kind: type[Op]) -> list[int]:

@@ -39,12 +39,12 @@ def norm_offsets(table: Table, results: list[Result]) -> Iterator[Notice]:
                 found.setdefault(samples[question], []).append(group)
     for offset, groups in found.items():
         ours, theirs, layer = (1, 0, "the target's") if offset < 0 else (0, 1, "the source's")
-        for label, offer, members in added_ops(table, groups, Add(offset)):
+        for label, fix, members in added_ops(table, groups, Add(offset)):
             message = (
                 f"{label}: the source's norm gains are near {ours} and the target's near {theirs}, so {layer} layer "
-                f"probably adds 1 to them. If so, fix it with {offer or f'add {offset}'}"
+                f"probably adds 1 to them. If so, fix it with {fix.text if fix else Add(offset)}"
             )
-            yield Notice("norm-offset", message, offer=offer, groups=members)
+            yield Notice("norm-offset", message, fix=fix, groups=members)
 
 
 def _offset(table: Table, group: Group, target: Side, position: int) -> int:
