@@ -1,13 +1,14 @@
 """Checks for faults that shapes cannot show."""
 
 from ckpt_widgets.plan.engine.table import Table
-from ckpt_widgets.plan.lints import layouts, rule_text, scales, values
+from ckpt_widgets.plan.lints import layouts, order, rule_text, scales, values
 from ckpt_widgets.plan.lints.base import Notice, results_of
 
 _CHECKS = (
     rule_text.unmatched,
     rule_text.swaps,
     rule_text.guessed_sizes,
+    order.reordered_layers,
     layouts.transposed_twice,
     layouts.squares,
     layouts.fused_orders,
