@@ -17,6 +17,7 @@ from ckpt_widgets.core.values import open_values, read_array
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
 from ckpt_widgets.model.quantization.weight import is_essential
+from ckpt_widgets.model.quantization.writing.encoding import encoder_of
 from ckpt_widgets.model.ties import differ
 from ckpt_widgets.plan.engine.building import Builder
 from ckpt_widgets.plan.engine.status import STATUSES
@@ -249,13 +250,18 @@ def _cast(result: Conversion, wanted: dict[str, str], packed: set[str], wider: T
     spared = []
     for key, record in result.records.items():
         dtype = wanted.get(key, record.dtype) if result.dtype == "target" else result.dtype or record.dtype
-        if not (is_floating(record.dtype) and is_floating(dtype)):
+        if not (is_floating(record.dtype) and is_floating(dtype)) or encoder_of(record):
             continue
         if key in packed:
             spared += [key] if dtype != record.dtype else []
         elif dtype != record.dtype or key in wider:
             result.records[key] = builder.cast(Cast(dtype), wider.get(key, record), key)
             result.cast += [key] if dtype != record.dtype else []
+    if result.cast and str(result.dtype).startswith("float8"):
+        result.warnings.append(
+            f"dtype={result.dtype} is a plain cast: it has no scales, so small weights lose most of their digits, and "
+            "it hits norms and biases too. For a float8 model that loads, use the rule ^ | quantize float8 instead."
+        )
     if spared:
         result.warnings.append(
             f"{counted(len(spared), 'tensor')} that the source or the target holds quantized were not cast "

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ckpt_widgets.core.limits import MAX_KEYS
 from ckpt_widgets.core.wording import listed
-from ckpt_widgets.plan.engine import quantized
+from ckpt_widgets.plan.engine import quantized, quantizing
 from ckpt_widgets.plan.engine.groups import HOOK_LINE, Group, Origin
 from ckpt_widgets.plan.engine.hooking import HookRun
 from ckpt_widgets.plan.engine.joining import joined
@@ -21,6 +21,7 @@ from ckpt_widgets.plan.hooks import Hooked, Hooks
 from ckpt_widgets.rules.compiled import CompiledRule
 from ckpt_widgets.rules.ops.base import Call, Copy, Cut, Dequantize, Drop, Join, OpError, TensorOp
 from ckpt_widgets.rules.ops.parts import Split, Unstack
+from ckpt_widgets.rules.ops.quantize import Quantize
 from ckpt_widgets.rules.patterns import SLOT, Text
 
 MAX_STEPS = 150
@@ -54,6 +55,7 @@ class Run:
             return Step(rule, groups, hits)
         if max(hit.group.depth for hit in hits) + len(rule.ops) > MAX_STEPS:
             raise rule.error(f"A key may go through {MAX_STEPS} rules and ops at most. Merge some of them.")
+        quantizing.check_order(hits, rule)
         line = _Line(self, rule, rest)
         after = line.finish(hits, 0)
         if len(after) > len(groups) and sum(group.count for group in after) > MAX_KEYS:
@@ -101,6 +103,8 @@ class _Line:
                 hits = [each for hit, sized in self._sized(hits, op, position) for each in self._cut(hit, sized)]
             elif isinstance(op, Copy):
                 hits = self._copied(hits, position)
+            elif isinstance(op, Quantize):
+                return self._rest + list(quantizing.quantize(hits, op, rule, run.source))
             elif isinstance(op, Dequantize):
                 hits, self._rest = quantized.dequantize(hits, self._rest, rule, run.source)
             else:
