@@ -17,6 +17,7 @@ from ckpt_widgets.core.wording import counted
 from ckpt_widgets.plan.conversion import Conversion
 from ckpt_widgets.plan.hooks import Hooks
 from ckpt_widgets.plan.plan import Plan
+from ckpt_widgets.plan.refusal import refuse_incomplete
 from ckpt_widgets.plan.warning import warn_caller
 from ckpt_widgets.rules import read_rules
 
@@ -300,6 +301,8 @@ class Converter:
         return None if is_inherited else getattr(self, name)
 
     def _convert(self, missing: str | None, unexpected: str | None, dtype: Any) -> Conversion:
+        if missing != "skip":
+            refuse_incomplete(self.source, 'missing="skip" converts the part that is there.')
         unrounded = self._merge.wide.records if self._merge and dtype is not None else None
         return self._plan.convert(missing=missing, unexpected=unexpected, dtype=dtype, unrounded=unrounded)
 

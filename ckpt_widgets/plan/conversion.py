@@ -89,9 +89,10 @@ class Conversion:
 
     def checkpoint(self) -> Checkpoint:
         sidecars = (self.source if self.target is None else self.target).contents.sidecars
-        return Checkpoint(
-            Contents({MAIN_GROUP: self.records}, name=f"{self.source.name}, converted", sidecars=sidecars)
-        )
+        own, name = self.source.contents, f"{self.source.name}, converted"
+        # Some libraries describe their quantized weights in the metadata.
+        meta = own.meta if self.source.quantized else {}
+        return Checkpoint(Contents({MAIN_GROUP: self.records}, meta, name=name, sidecars=sidecars, gaps=own.gaps))
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:
         """Tied keys share one tensor."""

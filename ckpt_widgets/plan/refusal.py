@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.plan.lints import Notice
@@ -27,6 +28,14 @@ def refuse_problems(name: str, statuses: list[str], folded: Sequence[FoldedRow],
     lines.append("Fix the rules; .plan has every row.")
     lines += (_WAYS_THROUGH[status] for status in statuses if status in _WAYS_THROUGH)
     raise CheckpointError("\n".join(lines))
+
+
+def refuse_incomplete(source: Checkpoint, way_through: str = "") -> None:
+    """A source that lacks a shard would come out as a smaller model."""
+    if gaps := source.contents.gaps:
+        raise CheckpointError(f"{source.name} is not whole, so nothing was converted. {gaps[0]} {way_through}".strip())
+    if not source:
+        raise CheckpointError(f"{source.name} holds no tensors, so there is nothing to convert. Check the source.")
 
 
 def _problem(row: FoldedRow) -> str:
