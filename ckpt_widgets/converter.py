@@ -304,7 +304,10 @@ class Converter:
         if missing != "skip":
             refuse_incomplete(self.source, 'missing="skip" converts the part that is there.')
         unrounded = self._merge.wide.records if self._merge and dtype is not None else None
-        return self._plan.convert(missing=missing, unexpected=unexpected, dtype=dtype, unrounded=unrounded)
+        conversion = self._plan.convert(missing=missing, unexpected=unexpected, dtype=dtype, unrounded=unrounded)
+        if not self.source and not conversion.records:
+            raise CheckpointError(f"{self.source.name} holds no tensors, so there is nothing to convert.")
+        return conversion
 
     def _merge_report(self, conversion: Conversion) -> "MergeReport | None":
         dtype = conversion.dtype

@@ -34,8 +34,6 @@ def refuse_incomplete(source: Checkpoint, way_through: str = "") -> None:
     """A source that lacks a shard would come out as a smaller model."""
     if gaps := source.contents.gaps:
         raise CheckpointError(f"{source.name} is not whole, so nothing was converted. {gaps[0]} {way_through}".strip())
-    if not source:
-        raise CheckpointError(f"{source.name} holds no tensors, so there is nothing to convert. Check the source.")
 
 
 def _problem(row: FoldedRow) -> str:

@@ -295,9 +295,9 @@ def test_export_takes_only_its_documented_options(tmp_path, name):
         cw.Converter({"w": torch.ones(1)}).export(tmp_path / "w.pt", **{name: ()})
 
 
-def test_a_source_that_lacks_a_shard_is_refused_unless_skipped(tmp_path):
+def test_a_source_that_has_a_damaged_shard_is_refused_unless_skipped(tmp_path):
     cw.Converter({name: torch.ones(64) for name in "ab"}).export(tmp_path / "model", max_shard_size=300)
-    next((tmp_path / "model").glob("*00002-of*")).unlink()
+    next((tmp_path / "model").glob("*00002-of*")).write_bytes(b"cut")
     converter = cw.Converter(tmp_path / "model")
     for convert in (converter.state_dict, converter.checkpoint):
         with pytest.raises(cw.CheckpointError, match=r'not whole.*missing="skip"'):
