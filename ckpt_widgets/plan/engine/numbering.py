@@ -19,8 +19,8 @@ def numbers_label(table: Table, ids: Rows) -> str:
     if len(olds) == len(news) and all(map(_decides, olds, news)):
         # A number that is the same in every key is told only where a rule changes it.
         if np.array_equal(_varies(old), _varies(new)):
-            told = _varies(old) | (old[0, : _slots(old)] != new[0, : _slots(new)])
-            olds, news = list(old.T[: len(told)][told]), list(new.T[: len(told)][told])
+            told = np.flatnonzero(_varies(old) | (old[0, : _slots(old)] != new[0, : _slots(new)]))
+            olds, news = list(old.T[told]), list(new.T[told])
         return " · ".join(map(_runs, olds, news))
     return f"{_ranges(olds)} → {_ranges(news)}".removeprefix(" ").removesuffix(" → ")
 
