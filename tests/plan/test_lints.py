@@ -118,6 +118,12 @@ def test_a_norm_gain_that_is_offset_by_one(ours, theirs, offer, dtype):
     assert [round(each.mean().item()) for each in converter.state_dict().values()] == [theirs, theirs, ours]
 
 
+def test_gains_that_training_has_shrunk_in_the_first_layer_are_no_offset():
+    gains = {"h.0.norm.weight": 0.02, "h.1.norm.weight": 0.4, "h.2.norm.weight": 0.7, "norm.weight": 1.8}
+    source = {key: gain + torch.linspace(-0.1, 0.1, 8) for key, gain in gains.items()}
+    assert cw.Converter(source, dict.fromkeys(gains, torch.ones(8))).warnings == []
+
+
 def test_a_stack_that_is_shorter_than_the_one_beside_it():
     source = {f"experts.{e}.w{n}": torch.zeros(2) for e in range(3) for n in (1, 2) if (e, n) != (2, 2)}
     rules = "experts.{e}.w1 -> experts.up | stack e\nexperts.{e}.w2 -> experts.down | stack e"

@@ -10,6 +10,7 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import listed
+from ckpt_widgets.model.config import config_of
 from ckpt_widgets.model.roles import is_norm_gain
 from ckpt_widgets.plan.engine.building import Builder
 from ckpt_widgets.plan.engine.groups import Group
@@ -19,19 +20,22 @@ from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.lints.base import Notice, Result, added_ops
 from ckpt_widgets.rules.ops.numeric import Add, Cast, holds_every_value
 
-_SAMPLE = 1024
+_SAMPLE, _MOST_TEMPLATES = 1024, 32
+_SHARE_NEAR_ZERO = 0.75  # not all, since a model may mix two kinds of norm
 
 
 def norm_offsets(table: Table, results: list[Result]) -> Iterator[Notice]:
     """Some norms multiply by their gain, others by 1 + gain. A fresh target shows which: its gains are 1 or 0.
 
-    This is the one check that reads values: the start of one vector for each template, once.
+    This is the one check that reads values: the start of a few vectors for each template, once.
     """
     target, samples = table.target, table.samples
+    if target is None or _is_same_code(table.source, target):
+        return
     found: dict[int, list[Group]] = {}
     for each in results:
         group = each.group
-        if target and len(group.spec.shape) == 1 and each.target >= 0 and each.status >= DTYPE_MISMATCH:
+        if len(group.spec.shape) == 1 and each.target >= 0 and each.status >= DTYPE_MISMATCH:
             question = "gain offset", int(group.order[0]), each.target, tuple(op for _, op in group.ops)
             if question not in samples:
                 samples[question] = 0 if each.is_hooked else _offset(table, group, target, each.target)
@@ -47,6 +51,11 @@ def norm_offsets(table: Table, results: list[Result]) -> Iterator[Notice]:
             yield Notice("norm-offset", message, fix=fix, groups=members)
 
 
+def _is_same_code(source: Side, target: Side) -> bool:
+    model_type = config_of(source.checkpoint).model_type
+    return bool(model_type) and model_type == config_of(target.checkpoint).model_type
+
+
 def _offset(table: Table, group: Group, target: Side, position: int) -> int:
     key = target.keys[position]
     # A batch norm may start with gains of 0, and adds nothing to them.
@@ -57,11 +66,27 @@ def _offset(table: Table, group: Group, target: Side, position: int) -> int:
         if not (np.abs(theirs).max() < 0.1 or (theirs == 1).all()):
             return 0
         ours = _sample(Builder(table.source).records(group, np.zeros(1, np.int64))[0])
+        if theirs[0] == 1:
+            return int(_is_near_zero(ours) and _stores_offsets(table))
     except CheckpointError:  # there are no values, or they cannot be read now; the conversion will say so
         return 0
-    if theirs[0] == 1:
-        return int(ours.min() <= 0 and abs(ours.mean()) < 0.25 and ours.std() < 0.3)
     return -int(ours.min() > 0 and ours.mean() > 0.5)
+
+
+def _is_near_zero(gains: np.ndarray) -> bool:
+    return bool(gains.min() <= 0 and abs(gains.mean()) < 0.25 and gains.std() < 0.3)
+
+
+def _stores_offsets(table: Table) -> bool:
+    """Training shrinks some gains to almost nothing, the first layers' above all. A convention shows in all of them."""
+    source = table.source
+    if "stores offsets" not in table.samples:
+        vectors = [group for group in source.groups if len(group.spec.shape) == 1]
+        gains = [group.order for group in vectors if is_norm_gain(source.keys[group.order[0]])][:_MOST_TEMPLATES]
+        positions = {order[at] for order in gains for at in (0, len(order) // 2, -1)}
+        samples = [_sample(source.records[position]) for position in positions]
+        table.samples["stores offsets"] = sum(map(_is_near_zero, samples)) >= _SHARE_NEAR_ZERO * len(samples)
+    return bool(table.samples["stores offsets"])
 
 
 def _sample(record: TensorRecord) -> np.ndarray:
