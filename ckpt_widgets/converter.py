@@ -13,7 +13,7 @@ import pandas as pd
 from ckpt_widgets.assist.shapes import shape_hint
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.core.wording import counted
+from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.plan.conversion import Conversion
 from ckpt_widgets.plan.hooks import Hooks
 from ckpt_widgets.plan.plan import Plan
@@ -202,6 +202,22 @@ class Converter:
             executor=executor,
             **options,
         )
+
+    def load_into(self, model: Any) -> None:
+        """Write the converted tensors into a live model, in its dtypes. After an error the model is unchanged.
+
+        Keys that no rule fills keep their values, with a warning. Any other problem of the plan is refused.
+        """
+        from ckpt_widgets.verify.frameworks import runner_for
+        from ckpt_widgets.verify.in_place import load_conversion
+
+        runner_for(model, "The model")
+        refuse_incomplete(self.source)
+        plan, wide = self._plan.with_target(model), self._merge.wide.records if self._merge else None
+        conversion = plan.convert(missing="skip", dtype="target", unrounded=wide)
+        if kept := conversion.skipped:
+            warn_caller(f"No rule fills {counted(len(kept), 'key')}, so the model keeps its values: {listed(kept)}.")
+        load_conversion(model, conversion)
 
     def verify(
         self,

@@ -1,0 +1,100 @@
+"""Writing tensors into a live model, a few at a time, and all or none."""
+
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from ckpt_widgets.core.dtypes import NUMPY, as_bytes
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.values import read_array
+from ckpt_widgets.core.wording import listed
+from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.model.ties import shared_storage
+from ckpt_widgets.plan.conversion import Conversion
+from ckpt_widgets.verify.frameworks import runner_for
+
+_BATCH_BYTES = 2**24  # small tensors go in together, since each call looks up the model's keys again
+_SHELF_MEMORY = 2**24  # a shelf that holds more moves to a temporary file
+
+
+def load_conversion(model: Any, conversion: Conversion) -> None:
+    """The conversion's target must be the model. Keys that it does not fill keep their values."""
+    assert conversion.target is not None
+    own = conversion.target.records
+    if empty := [key for key in conversion.skipped if key in own and own[key].blob is None]:
+        raise CheckpointError(
+            f"Nothing fills {listed(empty)}, and on the meta device the model has no values to keep for that. "
+            "Build the model on a real device, or add rules."
+        )
+    # A source in memory may be the model's own tensors, which must all be read before one moves onto another.
+    may_alias = not conversion.source.contents.files and bool(conversion.renamed)
+    _load(model, own, {key: record for key, record in conversion.records.items() if key in own}, may_alias)
+
+
+def _load(model: Any, own: Tensors, new: Tensors, may_alias: bool) -> None:
+    runner, tied = runner_for(model, "The model"), shared_storage(own)
+    # Of tied keys the last one counts, as in load_state_dict.
+    new = {key: new[key] for key in {tied.get(key, key): key for key in new}.values()}
+    # A tensor on the meta device has nothing to restore, so those are assigned last, when all has been read.
+    assigned = {key: read_array(record) for key, record in new.items() if own[key].blob is None}
+    batches = list(_batches({key: record for key, record in new.items() if key not in assigned}))
+    with tempfile.SpooledTemporaryFile(_SHELF_MEMORY) as first, tempfile.SpooledTemporaryFile(_SHELF_MEMORY) as second:
+        staged, saved = _Shelf(first), _Shelf(second)
+        for batch in batches if may_alias else []:
+            staged.put(batch)
+        try:
+            for number, batch in enumerate(batches):
+                saved.put({key: own[key] for key in batch})
+                runner.load(staged.take(number) if may_alias else {key: read_array(batch[key]) for key in batch})
+            runner.load(assigned)
+        except BaseException:  # an interrupt too
+            for number in reversed(range(len(saved))):
+                runner.load(saved.take(number))
+            raise
+
+
+class _Shelf:
+    """Batches of values, kept out of memory."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._batches = file, list[tuple[int, Tensors]]()
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def put(self, batch: Tensors) -> None:
+        start = self._file.tell()
+        for record in batch.values():
+            values = as_bytes(read_array(record))
+            try:
+                self._file.write(values.data)
+                self._file.flush()
+            except OSError as error:
+                raise CheckpointError(
+                    f"Loading keeps the model's old values in {tempfile.gettempdir()} until it is done, and could not "
+                    f"write there: {error.strerror}. The model is unchanged. Make room, or set TMPDIR."
+                ) from error
+        self._batches.append((start, batch))
+
+    def take(self, number: int) -> dict[str, np.ndarray]:
+        start, batch = self._batches[number]
+        self._file.seek(start)
+        arrays = {}
+        for key, record in batch.items():
+            arrays[key] = np.empty(record.shape, NUMPY[record.dtype])
+            as_bytes(arrays[key])[:] = np.frombuffer(self._file.read(arrays[key].nbytes), np.uint8)
+        return arrays
+
+
+def _batches(tensors: Tensors) -> Iterator[Tensors]:
+    batch, size = Tensors(), 0
+    for key, record in tensors.items():
+        if batch and size + record.nbytes > _BATCH_BYTES:
+            yield batch
+            batch, size = Tensors(), 0
+        batch[key] = record
+        size += record.nbytes
+    if batch:
+        yield batch
