@@ -148,7 +148,7 @@ class Converter:
         """The rules so far, and rules for the keys that they leave. A guess ends in `# check`."""
         from ckpt_widgets.assist.suggest import suggested_rules
 
-        return suggested_rules(self, example_inputs=example_inputs)
+        return suggested_rules(self.as_plan(), example_inputs=example_inputs)
 
     def inverse(self) -> str:
         """Rules that take the result back to the source, bit for bit. An error names a rule that has no way back."""
@@ -283,7 +283,7 @@ class Converter:
         return {name: value for name, value in vars(self).items() if name not in _NOT_FOR_WORKERS}
 
     def _open(self, source: Any, target: Any, rules: str, hooks: Hooks) -> None:
-        self._plan = Plan(source, target, rules, hooks, lambda shape, wanted, key: shape_hint(shape, wanted))
+        self._plan = Plan(source, target, rules, hooks, shape_hint)
         self._warned_of: Plan | None = None
         self._watchers: list[WeakMethod[Callable[[], None]]] = []
         self._merge: Merge | None = None
