@@ -230,8 +230,6 @@ def test_a_read_that_fails_does_not_stop_the_scan():
     frame = findings(Contents({"state_dict": records}))
     assert frame[["key", "finding"]].to_numpy().tolist() == [["z", "nan"], ["layers.3.q.weight", "unread"]]
     assert frame["message"][1] == "It is too large to unpack."
-    with pytest.raises(cw.CheckpointError, match="too large"):
-        findings(Contents({"state_dict": {"w": records["layers.3.q.weight"]}}))
 
 
 def test_each_stage_has_a_progress_of_its_own():

@@ -11,9 +11,9 @@ from ckpt_widgets.analysis.findings.duplicates import duplicates
 from ckpt_widgets.analysis.findings.finding import KINDS, NOTE, SEVERITIES, WARNING, Finding
 from ckpt_widgets.analysis.findings.non_finite import Place, find_places, non_finite
 from ckpt_widgets.analysis.findings.scales import check_scales
-from ckpt_widgets.analysis.findings.scanning import known_unreadable, scan_readable
 from ckpt_widgets.analysis.findings.values import constants, float16_overflows
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
+from ckpt_widgets.core.scanning.scan import scan_records
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.wording import counted
 from ckpt_widgets.model import roles
@@ -54,9 +54,10 @@ def examine(
     """Some tensors are read again after the scan. `progress` starts anew at each stage, whose name `on_stage` gets."""
     if stats is None:
         on_stage("Scanning")
-        stats, unread = scan_readable(checkpoint.records, executor, progress)
+        stats, unread = scan_records(checkpoint.records, executor=executor, progress=progress)
     else:
-        unread = known_unreadable(checkpoint.records)
+        left_out = checkpoint.frame.index.difference(stats.index, sort=False)
+        unread = scan_records({key: checkpoint.records[key] for key in left_out}, executor=executor).unread
     table = pd.concat([checkpoint.frame, roles.roles_of(checkpoint.frame)], axis=1).join(stats, how="inner")
     # A tied tensor is its first key's twin: only NaN and infinity are worth saying twice.
     distinct = table[table["tied_to"].isna()]
