@@ -34,8 +34,7 @@ def mistakes(error: CheckpointError | None) -> list[Mistake]:
 
 
 def notice(found: Notice) -> PlanNotice:
-    fix = Proposal("", found.offer, found.line if found.replaces else 0) if found.offer else None
-    return PlanNotice(found.kind, name_controls(found.message), found.line, found.level, fix)
+    return PlanNotice(found.kind, name_controls(found.message), found.line, found.level, found.fix)
 
 
 def guesses(plan: Plan, proven: frozenset[str]) -> list[Guess]:
