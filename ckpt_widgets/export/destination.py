@@ -1,19 +1,20 @@
 """What a path asks for, the names of the files that go there, and which existing files they replace."""
 
-import json
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import listed
+from ckpt_widgets.formats.files.location import LocalPath
+from ckpt_widgets.formats.folders import file_names
+from ckpt_widgets.formats.folders.sidecars import read_json
 from ckpt_widgets.formats.writers.table import WRITERS
 from ckpt_widgets.formats.writers.writer import Writer
 
-ADAPTER_STEM = "adapter_model"
 _INDEX = ".index.json"
 # Any other ending may be part of a folder's name, as in "llama-3.1".
 _OTHER_FILE_SUFFIXES = (
@@ -34,6 +35,7 @@ class Destination:
     writer: Writer
     is_folder: bool  # the user named the folder, so it also gets the config and the tokenizer
     is_set: bool  # one file, shards and an index under this stem all count as the same checkpoint
+    subfolder: str = ""  # with its slash; names of files start with it
 
     @property
     def path(self) -> Path:
@@ -41,7 +43,7 @@ class Destination:
 
     @property
     def file_name(self) -> str:
-        return self.stem + self.suffix
+        return self.subfolder + self.stem + self.suffix
 
     @property
     def index_name(self) -> str:
@@ -50,49 +52,56 @@ class Destination:
     def shard_names(self, count: int) -> list[str]:
         if count == 1:
             return [self.file_name]
-        return [f"{self.stem}-{number:05}-of-{count:05}{self.suffix}" for number in range(1, count + 1)]
+        return [f"{self.subfolder}{self.stem}-{n:05}-of-{count:05}{self.suffix}" for n in range(1, count + 1)]
 
     def existing_weights(self) -> list[str]:
         """The files of the checkpoint that is there now; those that a loader looks for first come last."""
-        names = _names_in(self.folder)
+        # Asked by name, as macOS and Windows also answer for another case.
+        entries = [self.file_name, self.index_name] if self.is_set else [self.file_name]
+        entries = [name for name in entries if os.path.lexists(self.folder / name)]
         if not self.is_set:
-            return [self.file_name] if os.path.lexists(self.path) else []
-        shard = re.compile(rf"{re.escape(self.stem)}-\d+-of-\d+{re.escape(self.suffix)}")
-        entries = [name for name in (self.file_name, self.index_name) if name in names]
-        indexed = {name for name in _indexed_files(self.folder / self.index_name) if name.endswith(self.suffix)}
-        return sorted(name for name in names - set(entries) if shard.fullmatch(name) or name in indexed) + entries
+            return entries
+        shard = re.compile(rf"{re.escape(self.subfolder + self.stem)}-\d+-of-\d+{re.escape(self.suffix)}")
+        indexed = {name for name in files_listed_in(self.folder, self.index_name) if name.endswith(self.suffix)}
+        shards = (name for name in self._neighbours() if shard.fullmatch(name) or name in indexed)
+        return [name for name in shards if name not in entries] + entries
 
-    def check_replaceable(self, names: Collection[str], *, overwrite: bool) -> None:
+    def check_replaceable(self, names: Sequence[str], *, overwrite: bool) -> None:
         for name in names:
             if (path := self.folder / name).exists() and not path.is_file():
                 raise CheckpointError(f"{path} is not an ordinary file, so it is not replaced. Choose another path.")
         if names and not overwrite:
-            what = f"{self.folder} already holds {listed(names)}" if self.is_set else f"{self.path} already exists"
+            what = (
+                f"{self.folder} already holds {listed(names[::-1])}" if self.is_set else f"{self.path} already exists"
+            )
             raise DestinationExistsError(f"{what}. Pass overwrite=True to replace it, or choose another path.")
 
     def check_rivals(self) -> list[str]:
         """Refuse a folder whose other weights would load instead of these; give notes on those that would not."""
-        if self.is_folder and self.stem != ADAPTER_STEM and (self.folder / "adapter_config.json").exists():
+        if not self.is_folder:
+            found = [self.index_name] if not self.is_set and (self.folder / self.index_name).exists() else []
+            return [f"{name} was left as it was, and does not hold the new weights." for name in found]
+        stems = ("model", "pytorch_model") if self.stem in ("model", "pytorch_model") else (self.stem,)
+        own = self.existing_weights()
+        names = {name: name.removeprefix(self.subfolder) for name in self._neighbours() if name not in own}
+        found = [
+            name for name, short in names.items() if short.split(".")[0] in stems and file_names.is_whole_model(short)
+        ]
+        preferred = [name for name in found if ".safetensors" in name and not file_names.is_variant(name)]
+        if preferred and self.suffix == ".bin":
             raise CheckpointError(
-                f"{self.folder} holds an adapter, which from_pretrained would apply on top of the new weights. "
-                f"Choose another folder, or export to {self.folder / self.file_name} to keep both."
-            )
-        rivals = [self.index_name] if not self.is_set else []
-        if self.is_folder and self.suffix in (".safetensors", ".bin"):
-            stem = {"model": "pytorch_model", "pytorch_model": "model"}.get(self.stem, self.stem)
-            other = stem + (".bin" if self.suffix == ".safetensors" else ".safetensors")
-            rivals = [other, other + _INDEX]
-        found = [name for name in rivals if (self.folder / name).exists()]
-        if found and self.is_folder and self.suffix == ".bin":
-            raise CheckpointError(
-                f"{self.folder} holds {found[0]}, which from_pretrained would load instead of the new weights. "
+                f"{self.folder} holds {preferred[0]}, which from_pretrained would load instead of the new weights. "
                 f"Remove it, choose another folder, or export to {self.folder / self.file_name} to keep both."
             )
         return [f"{name} was left as it was, and does not hold the new weights." for name in found]
 
-    def named(self, stem: str | None) -> "Destination":
-        """A folder's weights under the stem that their library looks for."""
-        return replace(self, stem=stem) if stem and self.is_folder else self
+    def named(self, stem: str, subfolder: str = "") -> "Destination":
+        """A folder's weights where their library looks for them."""
+        return replace(self, stem=stem or self.stem, subfolder=f"{subfolder}/" if subfolder else "")
+
+    def _neighbours(self) -> list[str]:
+        place = self.folder / self.subfolder
+        return sorted(self.subfolder + name for name in os.listdir(place)) if place.is_dir() else []
 
 
 def find_destination(
@@ -104,7 +113,13 @@ def find_destination(
     if re.match(r"[a-zA-Z][\w+]+://", text):
         raise CheckpointError(f"{text} is a URL. Export to a local path, then upload the result.")
     chosen = _writer_named(format) if format is not None else None
-    place = Path(text).expanduser().absolute()
+    if (
+        os.path.expanduser(text).startswith("~")
+        and not os.path.lexists(Path(text).parts[0])
+        and len(Path(text).parts) > 1
+    ):
+        raise CheckpointError(f"{text} starts with the home of a user who does not exist. For your own, write ~/.")
+    place = Path(os.path.expanduser(text)).absolute()
     name = place.name.removesuffix(_INDEX)
     known = {suffix: writer for writer in WRITERS for suffix in writer.suffixes}
     suffix = next((each for each in (*known, *_OTHER_FILE_SUFFIXES) if name.lower().endswith(each)), "")
@@ -118,8 +133,14 @@ def find_destination(
             f"{place} asks for a {suffix} file, which cannot be written. Use one of {listed(known, 20)}, "
             "or name a folder."
         )
+    if sharded and name.encode(errors="replace").decode() != name:
+        raise CheckpointError(
+            f"{name!r} is not valid Unicode, so an index cannot list its shards. Choose another name."
+        )
     cut = len(name) - len(suffix)
-    return Destination(place.parent.resolve(), name[:cut], name[cut:], writer, False, sharded or name != place.name)
+    return Destination(
+        Path(os.path.realpath(place.parent)), name[:cut], name[cut:], writer, False, sharded or name != place.name
+    )
 
 
 def _folder(place: Path, writer: Writer, suffixes: Iterable[str]) -> Destination:
@@ -131,7 +152,7 @@ def _folder(place: Path, writer: Writer, suffixes: Iterable[str]) -> Destination
     if not place.exists() and get_close_matches(place.suffix.lower(), [".safetensors"], cutoff=0.85):
         raise CheckpointError(f"{place} ends in {place.suffix}. Did you mean .safetensors?")
     stem, suffix = os.path.splitext(writer.folder_file or f"model{writer.suffixes[0]}")
-    return Destination(place.resolve(), stem, suffix, writer, True, True)
+    return Destination(Path(os.path.realpath(place)), stem, suffix, writer, True, True)
 
 
 def _writer_named(name: str) -> Writer:
@@ -141,12 +162,10 @@ def _writer_named(name: str) -> Writer:
     raise CheckpointError(f"format={name!r} cannot be written. Pick one of: {listed((w.name for w in WRITERS), 20)}.")
 
 
-def _names_in(folder: Path) -> set[str]:
-    return set(os.listdir(folder)) if folder.is_dir() else set()
-
-
-def _indexed_files(index: Path) -> set[str]:
+def files_listed_in(folder: Path, index: str) -> set[str]:
+    """The shards that an index names, relative to the folder as the index is. Empty if it cannot be read."""
     try:
-        return {name for name in json.loads(index.read_bytes())["weight_map"].values() if isinstance(name, str)}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        shards = set(read_json(LocalPath(folder / index).blob())["weight_map"].values())
+        return {Path(os.path.normpath(Path(index).parent / shard)).as_posix() for shard in shards}
+    except (CheckpointError, KeyError, TypeError, AttributeError):
         return set()

@@ -1,6 +1,6 @@
 """What an export did."""
 
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from html import escape
 from pathlib import Path
 
@@ -13,6 +13,7 @@ class MergeReport:
     replaced: int
     rounding_loss: float  # the norm of the rounding error, as a share of the update's
     notes: list[str]
+    tensors: int = 0  # how many the merge changed
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,6 +30,10 @@ class ExportReport:
     resumed: int  # shards that an interrupted export had finished
     notes: tuple[str, ...]
     merge: MergeReport | None = None  # where an adapter was merged in
+    alarms: InitVar[tuple[str, ...]] = ()  # the notes that were also given as warnings
+
+    def __post_init__(self, alarms: tuple[str, ...]) -> None:
+        vars(self)["_alarms"] = alarms
 
     def __repr__(self) -> str:
         return "\n".join([self._summary(), *(f"- {note}" for note in self.notes)])
@@ -40,9 +45,18 @@ class ExportReport:
     def _summary(self) -> str:
         files = f" in {len(self.files):,} files" if len(self.files) > 1 else ""
         resumed = f"; {counted(self.resumed, 'shard')} resumed" if self.resumed else ""
-        merged = f"{self.merge.modules + self.merge.replaced:,} changed by the adapter, " if self.merge else ""
+        merged = (
+            f"{self.merge.tensors or self.merge.modules + self.merge.replaced:,} changed by the adapter, "
+            if self.merge
+            else ""
+        )
         return (
             f"Exported {counted(self.tensors, 'tensor')} to {self.path} "
             f"({self.format}, {format_bytes(self.nbytes)}{files}): {merged}{self.renamed:,} renamed, "
             f"{self.transformed:,} transformed, {self.dropped:,} dropped, {self.filled:,} filled{resumed}."
         )
+
+
+def needs_a_look(report: ExportReport) -> list[str]:
+    """The notes to act on before the output is used."""
+    return list(vars(report)["_alarms"])

@@ -1,7 +1,7 @@
 """Which keys are one tensor: by their storage, by the file's metadata, or by config.json."""
 
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from operator import attrgetter
 
 import numpy as np
@@ -9,26 +9,35 @@ import numpy as np
 from ckpt_widgets.core.dtypes import as_bytes
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import iter_blocks, read_array
-from ckpt_widgets.model.config import Model, config_of
+from ckpt_widgets.model.config import Config, Model, config_of
 
 USUAL_HEAD = "lm_head.weight"
 
 _HEAD = re.compile(
-    r"(?:^|\.)(?:lm_head(?:\.decoder)?|embed_out|vocab_projector|predictions\.decoder)\.weight$"
-    r"|^(?:output|proj_out|head)\.weight$"
+    r"(?:^|\.)(?:(?:generator_)?lm_head(?:\.decoder)?|embed_out|vocab_projector|predictions\.decoder)\.weight$"
+    r"|^(?:output|proj_out|head|decoder|output_projection)\.weight$"
 )
 _EMBEDDING = re.compile(
     r"(?:^|\.)(?:embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings|token_embd|tok_emb)\.weight$"
+    r"|^(?:backbone\.embeddings|transformer\.tokens_embed)\.weight$"
 )
-_HEAD_ENDINGS = tuple(f"{name}.weight" for name in ("head", "decoder", "_out", "projector", "output"))
+_HEAD_ENDINGS = tuple(f"{name}.weight" for name in ("head", "decoder", "_out", "projector", "output", "projection"))
 # A head that is left out has its usual name, unless one of these keys shows that the model calls it otherwise.
 _HEAD_BY_SIBLING = {
     "cls.predictions.bias": "cls.predictions.decoder.weight",
     "lm_head.dense.weight": "lm_head.decoder.weight",
     "vocab_projector.bias": "vocab_projector.weight",
     "gpt_neox.embed_in.weight": "embed_out.weight",
+    "gpt_neox_japanese.embed_in.weight": "embed_out.weight",
     "model.encoder.conv1.weight": "proj_out.weight",
+    "predictions.bias": "predictions.decoder.weight",
+    "generator_lm_head.bias": "generator_lm_head.weight",
+    "model.embeddings.tok_embeddings.weight": "decoder.weight",
+    "biogpt.embed_tokens.weight": "output_projection.weight",
 }
+_HEAD_BIAS = re.compile(r"(.*\.)?(predictions|lm_head)\.bias")
+# In these families, `tie_word_embeddings` also decides whether the decoder's output is scaled.
+_SCALED_WHEN_TIED = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "pop2piano", "udop")
 
 
 def shared_storage(records: Mapping[str, TensorRecord]) -> dict[str, str]:
@@ -64,6 +73,11 @@ def heads(keys: Iterable[str]) -> list[str]:
     return [key for key in keys if key.endswith(_HEAD_ENDINGS) and _HEAD.search(key)]
 
 
+def head_name(keys: Container[str]) -> str:
+    """The key that a head which is left out would have."""
+    return next((head for sibling, head in _HEAD_BY_SIBLING.items() if sibling in keys), USUAL_HEAD)
+
+
 def embedding_of(records: Mapping[str, TensorRecord]) -> str | None:
     """The word embedding, where it is plain which that is."""
     found = [key for key in records if ("emb" in key or "wte" in key or "shared." in key) and _EMBEDDING.search(key)]
@@ -78,11 +92,31 @@ def implied_keys(model: Model, *, guess_head: bool) -> dict[str, str]:
     records, config = model.records, config_of(model)
     implied = {key: to for key, to in stated_ties(model).items() if key not in records}
     may_have_head = config.is_language_model or not config.architectures
-    if guess_head and may_have_head and config_ties_head(model) and not heads([*records, *implied]):
-        head = next((head for sibling, head in _HEAD_BY_SIBLING.items() if sibling in records), USUAL_HEAD)
-        if embedding := embedding_of(records):
-            implied[head] = embedding
+    lacks_head = guess_head and may_have_head and config_ties_head(model) and not heads([*records, *implied])
+    if lacks_head and (embedding := embedding_of(records)):
+        implied[head_name(records)] = embedding
     return implied
+
+
+def left_out_copies(records: Mapping[str, TensorRecord]) -> dict[str, str]:
+    """The keys beside the head that transformers leaves out of a tied model, each to the key that holds its values.
+
+    `tie_word_embeddings` ties all of these, so a model without it needs them stored.
+    """
+    copies = {}
+    for key in [key for key in records if key.endswith(("shared.weight", "predictions.bias", "lm_head.bias"))]:
+        module = key.rpartition(".")[0]
+        if module == "shared" or module.endswith(".shared"):
+            sides = (module.removesuffix("shared") + side for side in ("encoder.", "decoder."))
+            copies |= {f"{side}embed_tokens.weight": key for side in sides if any(k.startswith(side) for k in records)}
+        elif _HEAD_BIAS.fullmatch(key) and any(k.startswith(f"{module}.") and ".dense." in k for k in records):
+            copies[f"{module}.decoder.bias"] = key
+    return {key: to for key, to in copies.items() if key not in records}
+
+
+def tie_scales_output(config: Config) -> bool:
+    """Whether turning `tie_word_embeddings` off would change what the model computes, whatever its weights."""
+    return config.model_type in _SCALED_WHEN_TIED
 
 
 def declared_ties(model: Model) -> dict[str, str]:
@@ -91,7 +125,8 @@ def declared_ties(model: Model) -> dict[str, str]:
     if config_ties_head(model) and (embedding := embedding_of(records)):
         stored |= dict.fromkeys(heads(records), embedding)
     copies = {key: to for key, to in stored.items() if key in records and _starts_alike(records[key], records[to])}
-    return implied_keys(model, guess_head=True) | copies
+    left_out = left_out_copies(records) if config_ties_head(model) else {}
+    return left_out | implied_keys(model, guess_head=True) | copies
 
 
 def tie_classes(records: Mapping[str, TensorRecord], *, ties_head: bool) -> list[list[str]]:

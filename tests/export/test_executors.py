@@ -13,7 +13,8 @@ import pytest
 import ckpt_widgets as cw
 from ckpt_widgets.core.record import computed_record
 from ckpt_widgets.core.tasks import CancelledError
-from ckpt_widgets.export import export_tensors, jobs
+from ckpt_widgets.export import export_tensors
+from ckpt_widgets.export.disk import jobs
 
 
 @pytest.fixture(scope="module")

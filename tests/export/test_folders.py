@@ -10,7 +10,7 @@ from safetensors.torch import load_file, load_model, save_file
 
 import ckpt_widgets as cw
 from ckpt_widgets.export import DestinationExistsError, export_tensors
-from ckpt_widgets.export.shards import parse_size
+from ckpt_widgets.export.content.shards import parse_size
 
 
 def llama(seed=0, **settings):

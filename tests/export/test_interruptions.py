@@ -41,7 +41,8 @@ class InterruptedAfter(Executor):
 
 def export_in_a_process(source, path, prelude, **options):
     code = (
-        "import os, signal, ckpt_widgets as cw\nfrom ckpt_widgets.export import export_tensors, jobs\n"
+        "import os, signal, ckpt_widgets as cw\nfrom ckpt_widgets.export import export_tensors\n"
+        "from ckpt_widgets.export.disk import jobs\n"
         f"jobs.thread_count = lambda: 1\n{prelude}\n"
         f"export_tensors(cw.Checkpoint({str(source)!r}).records, {str(path)!r}, overwrite=True, **{options})"
     )

@@ -118,8 +118,7 @@ def _write_mixed(payload: Payload, sink: Sink) -> None:
     for_torch = {key: record for key, record in payload.tensors.items() if record.backend != "paddle"}
     if foreign := [f"{key} ({record.dtype})" for key, record in for_paddle.items() if record.dtype not in _DTYPES]:
         raise CheckpointError(f"A Paddle file cannot hold {listed(foreign)}. Cast them to another dtype.")
-    shared = {key: first for key, first in payload.shared.items() if key in for_torch and first in for_torch}
-    _Pickler(sink).dump({"paddle": _with_name_table(for_paddle), "torch": Payload(for_torch, shared=shared)})
+    _Pickler(sink).dump({"paddle": _with_name_table(for_paddle), "torch": Payload(for_torch)})
 
 
 PARAMETERS = Writer("paddle", (".pdparams",), _write_parameters, _DTYPES, keeps_ties=True, nests=True)

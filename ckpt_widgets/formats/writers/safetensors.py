@@ -1,6 +1,7 @@
 """Writing safetensors: shapes fix every offset, so the header comes first and the tensors stream after it."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -74,4 +75,18 @@ def _encode(entries: dict[str, Any]) -> bytes:
     return header + b" " * (-len(header) % _ALIGNMENT)
 
 
-WRITER = Writer("safetensors", (".safetensors", ".sft"), write, _CODES, keeps_meta=True, shards=True)
+def check(path: Path) -> None:
+    """The library reads the header, and checks every offset against the file's size."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(
+            f"safetensors {safetensors.__version__} cannot open the file that was written ({error}), so nothing was "
+            "changed. Upgrade safetensors, or export to .pt."
+        ) from error
+
+
+WRITER = Writer("safetensors", (".safetensors", ".sft"), write, _CODES, keeps_meta=True, shards=True, check=check)

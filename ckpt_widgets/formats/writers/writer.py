@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ckpt_widgets.formats.contents import Tensors
@@ -16,6 +17,7 @@ class Payload:
     meta: dict[str, Any] = field(default_factory=dict)  # None, bool, int, float, str, list and dict only
     nest: tuple[str, ...] = ()  # the keys of the dicts that enclose the tensors, outermost first
     shared: Mapping[str, str] = field(default_factory=dict)  # keys that take no room, to the key that stores them
+    tree: Any = None  # for torch, the object to save, with records for its tensors, where that is more than they are
 
     @property
     def nbytes(self) -> int:
@@ -33,3 +35,5 @@ class Writer:
     nests: bool = False
     shards: bool = False
     folder_file: str = ""  # the file's name in a folder, where that is not "model" and the first suffix
+    keeps_trees: bool = False
+    check: Callable[[Path], None] | None = None  # raises if a finished file would not load

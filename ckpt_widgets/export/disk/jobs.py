@@ -1,23 +1,22 @@
 """Writing files as independent, picklable jobs: here, on threads, or on any executor."""
 
-import ctypes
 import os
-import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Executor, Future, wait
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import CancelledError, Progress, thread_count
+from ckpt_widgets.core.threads import Threads
+from ckpt_widgets.export.disk import system
 from ckpt_widgets.formats.writers.base import Sink, bytes_held
 from ckpt_widgets.formats.writers.writer import Payload, Writer
 
 _POLL_SECONDS = 0.1
-_KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 _MEMORY_FOR_THREADS = 128 * 2**20
 _MEMORY_PER_THREAD = 24 * 2**20  # a sink's blocks
 
@@ -26,7 +25,7 @@ class Job:
     """One file. Running it twice, even at once, gives the same result, so a cluster may retry it."""
 
     def __init__(self, writer: Writer, payload: Payload, path: Path) -> None:
-        self.payload, self.path, self._write = payload, path, writer.write
+        self.payload, self.path, self._writer = payload, path, writer
         self.nbytes = payload.nbytes
 
     def run(self, count: Callable[[int], None] | None, poll: Callable[[], None]) -> None:
@@ -44,22 +43,17 @@ class Job:
         unfinished = self.path.with_name(f"{uuid.uuid4().hex}.unfinished")
         try:
             with unfinished.open("xb") as file:
-                _reserve(file.fileno(), self.nbytes)
+                system.reserve(file.fileno(), self.nbytes)
                 sink = Sink(file, advance)
                 try:
-                    self._write(self.payload, sink)
+                    self._writer.write(self.payload, sink)
                 finally:
                     sink.release()
-            os.replace(unfinished, self.path)
+            if self._writer.check:
+                self._writer.check(unfinished)
+            system.move(unfinished, self.path, replacing=True)
         finally:
             unfinished.unlink(missing_ok=True)
-
-
-def _reserve(descriptor: int, nbytes: int) -> None:
-    """Allocate the file's blocks in one go, which speeds up writing. It is only a hint, so failure is ignored."""
-    # Not os.posix_fallocate, which writes to every block where the file system lacks the call.
-    if sys.platform == "linux" and sys.maxsize > 2**32:
-        ctypes.CDLL(None).fallocate(descriptor, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(nbytes))
 
 
 def run_jobs(jobs: Sequence[Job], executor: Executor | None, progress: Progress, *, resumed_bytes: int = 0) -> None:
@@ -76,7 +70,7 @@ def run_jobs(jobs: Sequence[Job], executor: Executor | None, progress: Progress,
     if executor is not None:
         _run_on(executor, jobs, report, count, shares_memory=False)
     elif (threads := _affordable_threads(jobs)) > 1:
-        with ThreadPoolExecutor(threads, "ckpt-widgets-export") as pool:
+        with Threads(threads, "ckpt-widgets-export") as pool:
             _run_on(pool, jobs, report, count, shares_memory=True)
     else:
         for position, job in enumerate(jobs):
@@ -103,7 +97,7 @@ def _run_on(
     if not jobs:
         return
     pending: dict[Future[None], int] = {}
-    with _permit(jobs[0].path.parent, pending) as permit:
+    with _permit(jobs[0].path.parent, executor, pending) as permit:
         for position, job in enumerate(jobs):
             counter = partial(count, position) if shares_memory else None
             pending[executor.submit(write_file, job, str(permit), counter)] = position
@@ -116,7 +110,7 @@ def _run_on(
 
 
 @contextmanager
-def _permit(folder: Path, pending: "dict[Future[None], int]") -> Iterator[Path]:
+def _permit(folder: Path, executor: Executor, pending: "dict[Future[None], int]") -> Iterator[Path]:
     """A file that jobs write only as long as they see: the one signal that reaches every kind of worker.
 
     Its name is new each time, which also keeps Dask from taking a job for one that it has run before.
@@ -127,6 +121,8 @@ def _permit(folder: Path, pending: "dict[Future[None], int]") -> Iterator[Path]:
         yield permit
     finally:
         permit.unlink(missing_ok=True)
+        if pending and isinstance(executor, Threads):
+            executor.abandon()  # a thread that waits for a network sees no permit
         wait([future for future in pending if not future.cancel()])
 
 

@@ -10,6 +10,7 @@ import msgspec
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.formats.writers.writer import Payload
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
@@ -47,7 +48,9 @@ def deal(tensors: Tensors, limit: int, *, goes_with: Mapping[str, str], weightle
     return shards
 
 
-def index_of(names: Sequence[str], shards: Sequence[Tensors], total_size: int) -> bytes:
-    weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
+def index_of(paths: Sequence[str], shards: Sequence[Payload]) -> bytes:
+    names = (path.rpartition("/")[2] for path in paths)
+    weight_map = {key: name for name, shard in zip(names, shards, strict=True) for key in shard.tensors}
+    total_size = sum(shard.nbytes for shard in shards)
     index = json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map})
     return msgspec.json.format(index.encode(), indent=2) + b"\n"  # json's own indenting is several times slower

@@ -40,7 +40,9 @@ class Fingerprints:
                 (key, record.blob and self._of_blob(record.blob), _all_but_blob(record))
                 for key, record in payload.tensors.items()
             ]
-            return self._digest((ckpt_widgets.__version__, writer.name, payload.meta, payload.nest, tensors))
+            return self._digest(
+                (ckpt_widgets.__version__, writer.name, payload.meta, payload.nest, payload.tree, tensors)
+            )
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError):
             return None
 

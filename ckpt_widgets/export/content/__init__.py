@@ -1,0 +1,1 @@
+"""What goes into the files: the weights, their metadata, and the files that travel with them."""

@@ -1,0 +1,163 @@
+"""The config of an exported model: its donor's, made to describe the weights that are written."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.core.wording import listed
+from ckpt_widgets.export.ledger import Ledger
+from ckpt_widgets.export.request import Request
+from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
+from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE, Config
+from ckpt_widgets.model.config_fit import head, sizes
+from ckpt_widgets.model.config_fit.check import mismatches
+from ckpt_widgets.model.config_fit.edit import ConfigEdit
+from ckpt_widgets.model.config_fit.fields import sections, shapes_of
+from ckpt_widgets.model.folders.kind import FolderKind, ModelFolder
+from ckpt_widgets.model.quantization.binding import bind_quantized
+from ckpt_widgets.model.quantization.plain import plain_config
+from ckpt_widgets.model.quantization.writing.config import quantization_config
+from ckpt_widgets.model.templates import fold_all
+from ckpt_widgets.model.ties import config_ties_head
+
+_LOADABLE_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_DTYPE_FIELDS = ("dtype", "torch_dtype")
+_MOST_CHANGES_SHOWN, _LONGEST_VALUE_SHOWN = 20, 60
+
+
+@dataclass(frozen=True)
+class Part:
+    """One model of a folder: the whole of most, and one subfolder of a pipeline. Keys lack that subfolder's name."""
+
+    subfolder: str
+    kind: FolderKind
+    tensors: Tensors
+    described: Tensors  # those that its config was written for
+    sources: Mapping[str, tuple[str, ...]]  # each key, to the described keys that it was made of
+    meta: Mapping[str, Any]
+
+    def file(self, name: str) -> str:
+        return f"{self.subfolder}/{name}" if self.subfolder else name
+
+
+def fit_config(part: Part, edit: ConfigEdit, request: Request, *, is_dequantized: bool) -> Part:
+    """Change the config to follow the weights. The result has the tensors that such a config needs, and no others."""
+    if not edit.values or part.kind.config_file == ADAPTER_CONFIG_FILE:  # lora/ has made that one follow already
+        return part
+    described = Checkpoint(Contents({MAIN_GROUP: part.described}, sidecars={CONFIG_FILE: dict(edit.values)}))
+    tensors, was_tied = part.tensors, config_ties_head(described)
+    _follow_quantization(edit, part, described, is_dequantized=is_dequantized)
+    if made := quantization_config(part.tensors):
+        if Config(edit.values).quantization:
+            edit.doubt(["quantization_config"], "it describes the newly quantized weights, and not the source's own")
+        edit.set(("quantization_config",), made)
+    else:
+        _follow_dtype(edit, part)
+    if request.adapter is not None and not part.subfolder:
+        trained = ModelFolder(request.adapter.contents.folder, request.adapter.contents.sidecars)
+        tensors = head.follow_adapter(edit, tensors, trained.json(ADAPTER_CONFIG_FILE), trained.json(CONFIG_FILE))
+    before, after = shapes_of(part.described, described.quantized), shapes_of(tensors, bind_quantized(tensors, {}))
+    if before.by_key != after.by_key:
+        sizes.follow_sizes(edit, before, after, part.sources)
+        if "architectures" not in edit.changed:
+            head.follow_class(edit, part.described, tensors, is_tied=was_tied)
+        _doubt_biases(edit, before.by_template.keys() ^ after.by_template.keys())
+    if request.adapter is not None:
+        sizes.adopt_sizes(edit, after)
+        if edit.values.get("tie_word_embeddings") is False:  # the merge may have parted the head from the embedding
+            head.set_tie(edit, False)
+            tensors = head.untied_tensors(tensors, edit.values)
+    if part.kind.states_dtype:
+        tensors = head.follow_ties(edit, tensors, was_tied=was_tied, stores_ties_once=request.ties == "once")
+    return replace(part, tensors=tensors)
+
+
+def report_config(part: Part, edit: ConfigEdit, ledger: Ledger) -> None:
+    """Say what was set, what may be stale, and what contradicts the weights for certain."""
+    file = part.file(part.kind.config_file)
+    changed = {name: value for name, value in edit.changed.items() if not name.endswith(_DTYPE_FIELDS)}
+    if changed:
+        texts = (_shown(name, value) for name, value in changed.items())
+        ledger.note(f"{file} follows the weights: {listed(texts, _MOST_CHANGES_SHOWN)}.")
+    prefix = f"{part.subfolder}." if part.subfolder else ""
+    for stale in edit.stale:
+        example = f'"{prefix}{stale.fields[0]}": ...' if stale.fields else "..."
+        subject = f"{listed(stale.fields, 8)} in {file}" if stale.fields else file
+        ledger.warn(f"{subject} may be stale: {stale.reason}. Set it with config={{{example}}}.")
+    doubted = {name for stale in edit.stale for name in stale.fields}
+    shapes = shapes_of(part.tensors, bind_quantized(part.tensors, {}))
+    for mismatch in mismatches(edit.values, part.tensors, shapes) if edit.values else ():
+        if mismatch.field not in doubted:
+            ledger.warn(f'{file} is stale. {mismatch.message} Set it with config={{"{prefix}{mismatch.field}": ...}}.')
+    if (
+        part.kind.library
+        and part.kind.config_file != ADAPTER_CONFIG_FILE
+        and not edit.stale
+        and (renamed := _renamed_templates(part))
+    ):
+        ledger.note(f"{file} describes a model with other keys than {listed(renamed)}; check that it loads them.")
+
+
+def _shown(name: str, value: Any) -> str:
+    if value is ConfigEdit.REMOVED:
+        return f"{name} is gone"
+    return f"{name} is {value}" if len(str(value)) <= _LONGEST_VALUE_SHOWN else f"{name} is new"
+
+
+def _renamed_templates(part: Part) -> list[str]:
+    if part.tensors.keys() <= part.described.keys() or quantization_config(part.tensors):
+        return []
+    made = [key for key in part.tensors if part.sources.get(key, (key,)) not in ((key,), ())]
+    known = set(fold_all(list(part.described)))
+    return [template for template in dict.fromkeys(fold_all(made)) if template not in known]
+
+
+def _follow_quantization(edit: ConfigEdit, part: Part, described: Checkpoint, *, is_dequantized: bool) -> None:
+    packed = bind_quantized(part.tensors, {})
+    if is_dequantized or (described.quantized and not packed):
+        plain = plain_config(edit.values)
+        for path, section in list(sections(edit.values)):
+            for name in section.keys() - ConfigEdit(plain).section(path).keys():
+                edit.remove((*path, name))
+    elif Config(edit.values).quantization:
+        unpacked = [
+            key
+            for key, sources in part.sources.items()
+            if key not in packed and key in part.tensors and any(source in described.quantized for source in sources)
+        ]
+        if unpacked:
+            edit.doubt(["quantization_config"], f"{listed(unpacked)} is no longer quantized, and other weights are")
+
+
+def _follow_dtype(edit: ConfigEdit, part: Part) -> None:
+    if not (dtype := _main_dtype(part.tensors)):
+        return
+    if part.kind.states_dtype and edit.values.keys().isdisjoint(_DTYPE_FIELDS) and dtype != _main_dtype(part.described):
+        for name in _DTYPE_FIELDS:
+            edit.set((name,), dtype)
+    for path, section in list(sections(edit.values)):
+        for name in _DTYPE_FIELDS:
+            if name in section and (section[name] is None or section[name] in _LOADABLE_FLOATS):
+                edit.set((*path, name), dtype)
+
+
+def _main_dtype(tensors: Tensors) -> str | None:
+    """The floating dtype that holds the most parameters."""
+    counts: Counter[str] = Counter()
+    for key, record in tensors.items():
+        # The scales of a quantized model are no guide to the dtype that it computes in.
+        if record.dtype in _LOADABLE_FLOATS and "scale" not in key.rpartition(".")[2]:
+            counts[record.dtype] += record.numel
+    return max(counts, key=counts.__getitem__, default=None)
+
+
+def _doubt_biases(edit: ConfigEdit, gained_or_lost: set[str]) -> None:
+    modules = {template.removesuffix(".weight") for template in gained_or_lost}
+    biases = sorted(
+        each for each in gained_or_lost if each.endswith(".bias") and each.removesuffix(".bias") not in modules
+    )
+    fields = [name for name, value in edit.values.items() if "bias" in name and isinstance(value, bool)]
+    if biases and fields:
+        edit.doubt(fields, f"{listed(biases)} was added or dropped")

@@ -1,0 +1,1 @@
+"""Getting files onto the disk and into place, so that an interruption or an overwrite loses nothing."""

@@ -1,0 +1,1 @@
+"""A config against the weights that it describes: where the two disagree, and how it must change to follow them."""

@@ -1,0 +1,179 @@
+"""Making a config's counts and sizes follow weights that were dropped, repeated, padded or cut.
+
+A field follows the tensors that agreed with it before, and only if they all agree on a new value.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ckpt_widgets.core.keys import format_ranges
+from ckpt_widgets.core.wording import listed
+from ckpt_widgets.model.config import HEADS, KEY_HEADS, VOCABULARY
+from ckpt_widgets.model.config_fit.edit import ConfigEdit
+from ckpt_widgets.model.config_fit.fields import LABELS, POSITIONS, Shapes, Size, dotted, measure, sections
+from ckpt_widgets.model.templates import fold
+
+Sources = Mapping[str, tuple[str, ...]]  # each key, to the keys that it was made of
+
+_ONE_FOR_EACH_LAYER = re.compile(r"layer|block|_types$")
+_NAMES_LAYERS = re.compile(
+    r"_layers$|_layer_(ids|idx|indices|index)$|^out_(indices|features)$|^first_k_dense|^attention_types$"
+    r"|_every_n|_layer_(freq|period|offset)$|^sliding_window_pattern$|^decoder_sparse_step$"
+)
+_COUNTS_LAYERS = re.compile(r"(^n_|^num_|coder_)\w*layers$")
+_IS_A_SIZE = re.compile(r"size|dim|channels|width|^d_|^n_|^num_|rank|length|positions|buckets")
+_ROWS_BEFORE_POSITIONS = (0, 1, 2)
+
+
+def follow_sizes(edit: ConfigEdit, before: Shapes, after: Shapes, sources: Sources) -> None:
+    old, new = measure(edit.values, before), measure(edit.values, after)
+    resized: list[tuple[int, int]] = []
+    for path, size in old.items():
+        values = _new_values(size, new[path])
+        if len(values) > 1 or None in values:
+            edit.doubt([dotted(path)], _disagreement(new[path], after))
+        elif values and (value := values.pop()) is not None and value != size.stated:
+            if size.name in KEY_HEADS and _has_other_queries(before, after):
+                continue  # fewer heads or narrower ones: the shapes cannot tell
+            set_size(edit, size, value)
+            resized.append((size.stated, value))
+        if size.is_count and size.path[-1] == size.name and "expert" not in size.name:
+            _follow_layers(edit, size, after, sources)
+    _explain_shapes(edit, before, after, sources, resized)
+
+
+def adopt_sizes(edit: ConfigEdit, shapes: Shapes) -> None:
+    """Take the vocabulary and the number of labels from the weights, as an adapter may have replaced those."""
+    for size in measure(edit.values, shapes).values():
+        if size.name in (*VOCABULARY, *LABELS) and len(size.values) == 1 and size.stated not in size.values:
+            set_size(edit, size, *size.values)
+
+
+def set_size(edit: ConfigEdit, size: Size, value: int) -> None:
+    inside = size.path[:-1]
+    if size.name in LABELS:
+        _set_labels(edit, size, value)
+        return
+    edit.set(size.path, value)
+    if size.name in VOCABULARY and value < size.stated:
+        ids = [name for name, id in edit.section(inside).items() if name.endswith("_token_id") and _reaches(id, value)]
+        edit.doubt([dotted((*inside, name)) for name in ids] or [dotted(size.path)], _fewer_tokens(value, bool(ids)))
+
+
+def _fewer_tokens(count: int, has_ids_beyond: bool) -> str:
+    if has_ids_beyond:
+        return f"the vocabulary has only {count:,} tokens now"
+    return f"it is {count:,} now, and the tokenizer may still give higher ids"
+
+
+def _reaches(ids: Any, limit: int) -> bool:
+    return any(type(id) is int and id >= limit for id in (ids if isinstance(ids, list) else [ids]))
+
+
+def _set_labels(edit: ConfigEdit, size: Size, count: int) -> None:
+    inside = size.path[:-1]
+    section = edit.section(inside)
+    if size.name != "id2label":
+        edit.set(size.path, count)
+    if size.name == "num_classes" and isinstance(section.get("pretrained_cfg"), dict):  # timm states it twice
+        edit.set((*inside, "pretrained_cfg", "num_classes"), count)
+    if size.name == "num_classes" and "label_names" in section:
+        edit.doubt([dotted((*inside, "label_names"))], f"the head has {count:,} classes now")
+    if size.name == "id2label":
+        old = section.get("id2label") or {}
+        names = {str(number): f"LABEL_{number}" for number in range(count)}
+        edit.set(size.path, names)
+        edit.set((*inside, "label2id"), {name: int(number) for number, name in names.items()})
+        if not all(str(name).startswith("LABEL_") for name in old.values()):
+            edit.doubt([dotted(size.path)], f"the head has {count:,} labels now, which were given placeholder names")
+
+
+def _new_values(old: Size, new: Size) -> set[int | None]:
+    """What the field should be by each tensor that it measured. None stands for a stack with a gap."""
+    values: set[int | None] = set()
+    offsets = _ROWS_BEFORE_POSITIONS if old.name in POSITIONS else (0,)
+    agreed = {
+        place: offset for place, found in old.found.items() for offset in offsets if found == {old.stated + offset}
+    }
+    for place in agreed.keys() & new.found.keys():
+        values |= {value - agreed[place] for value in new.found[place]} or {None}
+    if agreed and not values and new.found and old.stated not in new.values:  # they were renamed too
+        offset = min(agreed.values())
+        return {value - offset for value in new.values} or {None}
+    return values
+
+
+def _disagreement(size: Size, shapes: Shapes) -> str:
+    if gaps := [place for place, values in size.found.items() if not values]:
+        return f"{gaps[0]} has the numbers {format_ranges(shapes.stacks[gaps[0]])}, which must count from 0 with no gap"
+    return f"the tensors need different values ({listed(sorted(size.values))})"
+
+
+def _has_other_queries(before: Shapes, after: Shapes) -> bool:
+    queries = (template for template in after.by_template if template.endswith("q_proj.weight"))
+    return any(before.by_template.get(template) != after.by_template[template] for template in queries)
+
+
+def _follow_layers(edit: ConfigEdit, size: Size, after: Shapes, sources: Sources) -> None:
+    """Lists with an entry for each layer go where their layers went."""
+    origins = _layer_origins(size, after, sources)
+    if origins is None or origins == list(range(size.stated)):
+        return
+    inside, is_cut_short = size.path[:-1], origins == list(range(len(origins)))
+    doubted = []
+    for name, value in list(edit.section(inside).items()):
+        may_be_wrong = value and (isinstance(value, list) or not is_cut_short)
+        if isinstance(value, list) and len(value) == size.stated and _ONE_FOR_EACH_LAYER.search(name):
+            edit.set((*inside, name), [value[origin] for origin in origins])
+        elif may_be_wrong and _NAMES_LAYERS.search(name) and not _COUNTS_LAYERS.search(name):
+            doubted.append(dotted((*inside, name)))
+    if doubted:
+        edit.doubt(doubted, "it names layers by number, and the layers have changed")
+
+
+def _layer_origins(size: Size, after: Shapes, sources: Sources) -> list[int] | None:
+    """For each layer, the number that it had."""
+    stacks = [place for place, values in size.found.items() if values == {size.stated} and place in after.stacks]
+    if not stacks:
+        return None
+    prefix, origins = f"{stacks[0]}.", {}
+    for key in after.by_key:
+        source = next(iter(sources.get(key, ())), key)
+        if key.startswith(prefix) and source.startswith(prefix):
+            new, old = (each[len(prefix) :].partition(".")[0] for each in (key, source))
+            if new.isdecimal() and old.isdecimal() and int(old) < size.stated:
+                origins[int(new)] = int(old)
+    return [origins[number] for number in sorted(origins)]
+
+
+def _explain_shapes(
+    edit: ConfigEdit, before: Shapes, after: Shapes, sources: Sources, resized: list[tuple[int, int]]
+) -> None:
+    """A length that changed for a reason that no known field gives is set by its value, or else reported."""
+    changes: dict[tuple[int, int], list[str]] = {}
+    for key, shape in after.by_key.items():
+        was = before.by_key.get(key) or before.by_key.get(next(iter(sources.get(key, ())), ""))
+        if shape and was and shape != was and len(shape) == len(was) and sorted(shape) != sorted(was):
+            for lengths in zip(was, shape, strict=True):
+                changes.setdefault(lengths, []).append(key)
+    numbers = {
+        (*path, name): value
+        for path, section in sections(edit.values)
+        for name, value in section.items()
+        if type(value) is int and value > 1 and _IS_A_SIZE.search(name) and dotted((*path, name)) not in edit.changed
+    }
+    doubted = {name for each in edit.stale for name in each.fields}
+    for (old, new), keys in changes.items():
+        if old == new or any(old * to == new * was or old - was == new - to for was, to in resized):
+            continue
+        equal = [path for path, value in numbers.items() if value == old]
+        is_gone = not any(old in shape for shapes in after.by_template.values() for shape in shapes)
+        if len(equal) == 1 and is_gone and sum(was == old for was, _ in changes) == 1:
+            edit.set(equal[0], new)
+            continue
+        if any("att" in key for key in keys):
+            equal += [path for path in numbers if path[-1] in (*HEADS, *KEY_HEADS, "head_dim", "d_kv")]
+        if doubted.isdisjoint(names := list(dict.fromkeys(map(dotted, equal)))):
+            templates = listed(dict.fromkeys(map(fold, keys)))
+            edit.doubt(names, f"an axis of {templates} went from {old:,} to {new:,}")

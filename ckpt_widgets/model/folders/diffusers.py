@@ -1,0 +1,26 @@
+"""A diffusers model, and a pipeline, which has a subfolder for each of its parts."""
+
+from ckpt_widgets.model.config import CONFIG_FILE, Config
+from ckpt_widgets.model.folders.kind import FolderKind, ModelFolder
+
+INDEX_FILE = "model_index.json"
+
+
+def _is_model(folder: ModelFolder) -> bool:
+    config = Config(folder.json(CONFIG_FILE))
+    return config.is_diffusers or ("_class_name" in config.values and not config.model_type)
+
+
+def _parts(folder: ModelFolder) -> list[str]:
+    """The index gives each part as `[library, class]`, and one that is absent as `[null, null]`."""
+    stated = folder.json(INDEX_FILE)
+    return [name for name, part in stated.items() if isinstance(part, list) and any(part) and name in folder]
+
+
+def is_own_part(pipeline: ModelFolder, name: str) -> bool:
+    """Whether diffusers itself loads the part, and not transformers."""
+    return bool(pipeline.json(INDEX_FILE)[name][0] == "diffusers")
+
+
+MODEL = FolderKind("diffusers", _is_model, stem="diffusion_pytorch_model")
+PIPELINE = FolderKind("diffusers", lambda folder: INDEX_FILE in folder, INDEX_FILE, parts=_parts)
