@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ckpt_widgets.analysis.modules import max_depth, modules_at
-from ckpt_widgets.analysis.summary import counted_once
+from ckpt_widgets.analysis.modules import max_depth, module_names, modules_at, separator_of
+from ckpt_widgets.analysis.summary import counted_once, sum_groups
+from ckpt_widgets.core.columns import number_values
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.keys import natural_order
 
@@ -32,10 +33,20 @@ def footprint(frame: pd.DataFrame, depth: int | None = None) -> pd.DataFrame:
     """The modules of one depth, largest first, with their bytes as stored and at each precision."""
     if depth is not None and depth < 1:
         raise CheckpointError(f"depth counts a module's segments, so it starts at 1, not {depth}.")
-    table = modules_at(frame, depth or telling_depth(frame))
+    codes, names = number_values(_whole_modules(frame, depth or telling_depth(frame)))
+    table = sum_groups(codes, pd.Index(names, dtype=object, name="module"), *counted_once(frame))
+    table["share"] = table["params"] / max(table["params"].sum(), 1)
     table = table.loc[sorted(table.index, key=natural_order)]
     sizes = {name: (table["params"] * bits + 7) // 8 for name, bits in BITS.items()}
     return table.assign(**sizes).sort_values(["params", "nbytes"], ascending=False, kind="stable")
+
+
+def _whole_modules(frame: pd.DataFrame, depth: int) -> list[str]:
+    """Each row's module. A tensor beside submodules stands for itself, so that a name has one size at every depth."""
+    names, separator = module_names(frame, depth), separator_of(frame.index)
+    paths = [name.split(separator) for name in set(names)]
+    parents = {separator.join(path[:length]) for path in paths for length in range(1, len(path))}
+    return [key if name in parents else name for key, name in zip(frame.index.tolist(), names, strict=True)]
 
 
 def telling_depth(frame: pd.DataFrame) -> int:

@@ -1,21 +1,40 @@
 """Sizes by module at each precision, and a what-if on pruning."""
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypedDict
 
 import numpy as np
 import pandas as pd
 import traitlets
 
 from ckpt_widgets.analysis.footprint import BITS, PRECISIONS, WhatIf, footprint, telling_depth, what_if
-from ckpt_widgets.analysis.modules import in_module, max_depth, module_names
+from ckpt_widgets.analysis.modules import in_module, max_depth
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import format_bytes
-from ckpt_widgets.widgets.base import FIRST_PAGE, Panel, View, answers, as_scope, page
+from ckpt_widgets.widgets.base import FIRST_PAGE, Page, Panel, View, answers, as_scope
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.static import table_html
 
 _STATIC_ROWS = 10
+
+
+class ModuleRow(TypedDict):
+    module: str
+    params: int
+    share: float
+    nbytes: int
+    fp32: int
+    fp16: int
+    int8: int
+    int4: int
+
+
+@dataclass
+class ModulesPage(Page[ModuleRow]):
+    depth: int
+    deepest: int
+    largest: float
 
 
 class FootprintPanel(Panel):
@@ -32,23 +51,28 @@ class FootprintPanel(Panel):
         return self.scope.derive(footprint, "module", depth=self._shown_depth)
 
     @answers
-    def rows(self, start: int, stop: int) -> dict[str, Any]:
-        depths = {"depth": self._shown_depth, "deepest": self.scope.derive(max_depth, "module")}
-        return page(self.frame, start, stop) | depths | {"largest": self.frame["share"].max()}
+    def rows(self, start: int, stop: int) -> ModulesPage:
+        deepest, largest = self.scope.derive(max_depth, "module"), self.frame["share"].max()
+        return ModulesPage.of(
+            ModuleRow, self.frame, start, stop, depth=self._shown_depth, deepest=deepest, largest=largest
+        )
+
+    @property
+    def picked(self) -> np.ndarray | None:
+        """Which of the rows in view belong to the module that is picked."""
+        picked = self.scope.filters.get("module")
+        return picked.mask[self.scope.mask("module")] if picked else None
 
     @answers
     def estimate(self) -> WhatIf:
-        picked = self.scope.filters.get("module")
-        pruned = picked.mask[self.scope.mask("module")] if picked else None
-        return what_if(self.scope.frame("module"), self.prune, self.precision, pruned)
+        return what_if(self.scope.frame("module"), self.prune, self.precision, self.picked)
 
     @answers
     def pick(self, module: str) -> None:
         if "module" in self.scope.filters and self.scope.filters["module"].value == module:
             self.scope.clear("module")
         else:
-            names = module_names(self.scope.checkpoint.frame, self._shown_depth)
-            self.scope.select("module", module, np.array([name == module for name in names], bool), module)
+            self.scope.select("module", module, in_module(self.scope.checkpoint.frame, module), module)
 
     def first_screen(self) -> Iterable[Request]:
         return [("rows", FIRST_PAGE), ("estimate", {})]
@@ -74,8 +98,8 @@ class Footprint(View):
     prune = traitlets.Float(0.0, min=0.0, max=1.0)
     precision = traitlets.Enum(PRECISIONS, "stored")
 
-    def __init__(self, source: Any, **options: Any) -> None:
-        self._panel = FootprintPanel(as_scope(source))
+    def __init__(self, source: Any, *, group: str | None = None, **options: Any) -> None:
+        self._panel = FootprintPanel(as_scope(source, group))
         super().__init__([self._panel], **options)
 
     @property
@@ -86,10 +110,10 @@ class Footprint(View):
     def what_if(self, *, prune: float | None = None, precision: str | None = None, module: str | None = None) -> WhatIf:
         """The params, nbytes and compression that are left after pruning the whole model, or one module.
 
-        `prune` and `precision` default to the widget's.
+        Each argument defaults to what the widget shows.
         """
         frame = self._scope.frame("module")
-        pruned = None if module is None else in_module(frame, module)
-        if pruned is not None and not pruned.any():
+        pruned = self._panel.picked if module is None else in_module(frame, module)
+        if module is not None and pruned is not None and not pruned.any():
             raise CheckpointError(f"{self.checkpoint.name} has no module {module!r}. Pick one from .frame.")
         return what_if(frame, self.prune if prune is None else prune, precision or self.precision, pruned)

@@ -18,7 +18,9 @@ import {
   useQuery,
   useRows,
   useSetting,
+  useShell,
 } from "@kit";
+import type { ModuleRow } from "../messages/footprint.generated";
 import styles from "./footprint.css";
 
 const SIZES = [
@@ -30,21 +32,11 @@ const SIZES = [
 ] as const;
 const PRECISIONS = [["stored", "As stored"], ...SIZES.slice(1)] as const;
 
-type ModuleRow = { module: string; params: number; share: number } & Record<(typeof SIZES)[number][0], number>;
-
-interface Estimate {
-  params: number;
-  nbytes: number;
-  compression: number;
-  params_before: number;
-  nbytes_before: number;
-}
-
 function Footprint() {
   const call = useCall();
   const picked = useFilter<string>("module");
-  const [depth, setDepth] = useSetting<number | null>("footprint", "depth");
-  const rows = useRows<ModuleRow, { depth: number; deepest: number; largest: number }>("footprint.rows");
+  const [depth, setDepth] = useSetting("footprint", "depth");
+  const rows = useRows("footprint.rows");
   const { deepest = 1, largest = 1 } = rows.data ?? {};
   const depths = Array.from({ length: deepest }, (_, index) => [index + 1, `Depth ${index + 1}`] as const);
   const sizes = SIZES.map(
@@ -96,10 +88,12 @@ function Footprint() {
 }
 
 function WhatIf({ module }: { module?: string }) {
-  const [prune, setPrune] = useSetting<number>("footprint", "prune");
-  const [precision, setPrecision] = useSetting<string>("footprint", "precision");
-  const query = useQuery<Estimate>("footprint.estimate");
+  const [prune, setPrune] = useSetting("footprint", "prune");
+  const [precision, setPrecision] = useSetting("footprint", "precision");
+  const query = useQuery("footprint.estimate");
   const after = query.data;
+  const isFiltered = useShell().state.header.filters.some(({ facet }) => facet !== "module");
+  const whole = isFiltered ? "the selected tensors" : "everything";
   const percent = Math.round(prune * 100);
   return (
     <Section title="What if">
@@ -118,9 +112,16 @@ function WhatIf({ module }: { module?: string }) {
         </label>
         <span class="grow clip muted">
           of{" "}
-          {module === undefined ? "everything, or of a module that you click" : <code class="text-info">{module}</code>}
+          {module === undefined ? (
+            `${whole}, or of a module that you click`
+          ) : (
+            <>
+              {isFiltered && "the selected tensors in "}
+              <code class="text-info">{module}</code>
+            </>
+          )}
         </span>
-        <Segmented<string> label="Precision" value={precision} options={PRECISIONS} onChange={setPrecision} />
+        <Segmented label="Precision" value={precision} options={PRECISIONS} onChange={setPrecision} />
       </div>
       {after ? (
         <div class="stats" role="status" aria-label="What is left">
