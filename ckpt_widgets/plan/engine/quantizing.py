@@ -10,12 +10,12 @@ from ckpt_widgets.model.quantization.writing.selection import reason_to_leave, t
 from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.engine.matching import Hit, fault_on, renamed
 from ckpt_widgets.plan.engine.sides import Side
+from ckpt_widgets.rules.compiled import CompiledRule
 from ckpt_widgets.rules.ops.base import Spec
 from ckpt_widgets.rules.ops.quantize import Quantize
-from ckpt_widgets.rules.syntax import Rule
 
 
-def check_order(hits: list[Hit], rule: Rule) -> None:
+def check_order(hits: list[Hit], rule: CompiledRule) -> None:
     """Codes and scales mean something only together, so nothing but a rename may follow `quantize`."""
     if any(isinstance(op, Quantize) for op in rule.ops[:-1]):
         raise rule.error("quantize must be the last op of its rule. Move it to the end.")
@@ -25,7 +25,7 @@ def check_order(hits: list[Hit], rule: Rule) -> None:
         raise rule.error(f"{rule.ops[0]} would change what line {line} has quantized. Move this rule above that one.")
 
 
-def quantize(hits: list[Hit], op: Quantize, rule: Rule, source: Side) -> Iterator[Group]:
+def quantize(hits: list[Hit], op: Quantize, rule: CompiledRule, source: Side) -> Iterator[Group]:
     """The hits as the line leaves them. The new names decide what is a linear layer."""
     config, tied = config_of(source.checkpoint), tied_keys(source.checkpoint)
     is_tied = np.array([key in tied for key in source.keys], np.int64)

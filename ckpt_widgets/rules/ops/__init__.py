@@ -3,7 +3,7 @@
 from difflib import get_close_matches
 
 from ckpt_widgets.rules.fields import Field
-from ckpt_widgets.rules.ops import base, folding, layout, numeric, ordering, parts
+from ckpt_widgets.rules.ops import adapting, base, folding, layout, numeric, ordering, parts, quantize
 from ckpt_widgets.rules.ops.base import Op, OpError
 
 OPS: dict[str, type[Op]] = {
@@ -14,7 +14,8 @@ OPS: dict[str, type[Op]] = {
         *(layout.RopeToHalves, layout.RopeToPairs, numeric.Cast, numeric.Scale, numeric.Add),
         *(ordering.Flip, ordering.Reorder, ordering.Prepend, ordering.Zeros),
         *(folding.Sum, folding.Multiply, folding.FoldNorm, folding.FoldNormBias, folding.WeightNorm, folding.Lengths),
-        *(base.Dequantize, base.Copy, base.Drop, base.Call),
+        *(adapting.Grow, adapting.Channels, adapting.ResizeGrid),
+        *(quantize.Quantize, base.Dequantize, base.Copy, base.Drop, base.Call),
     )
 }
 USAGE: dict[str, tuple[str, str]] = {
