@@ -44,6 +44,10 @@ class Draft:
         return max(words, key=len) if words and not self.swaps else None
 
     @cached_property
+    def _needle_offset(self) -> int:
+        return 0 if self.needle is None else self.pattern.index(self.needle)
+
+    @cached_property
     def captures(self) -> tuple[int, ...]:
         return columns_in(self.pattern)
 
@@ -76,7 +80,10 @@ class Draft:
 
     def _first_match(self, name: Name, pattern: Segments, template: Segments) -> "_Match | None":
         last = len(name) - len(pattern)
+        needle, offset = self.needle, self._needle_offset
         for start in range(max(last, 0) if self.at_end else 0, (min(last, 0) if self.at_start else last) + 1):
+            if needle is not None and name[start + offset] != needle:
+                continue
             window = name[start : start + len(pattern)]
             if window == pattern:
                 return _Match(start, pattern, template, {})
