@@ -14,7 +14,6 @@ from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.model.templates import fold_digits
 from ckpt_widgets.plan.plan import FITTING, Plan
 from ckpt_widgets.rules import Rule, RuleError, print_rule, print_rules
-from ckpt_widgets.rules.proposal import appended as appended  # until the editor has moved
 
 LOOSE = ("unexpected", "shape_mismatch")  # tensors that have no place yet
 UNFILLED = ("missing", "shape_mismatch")  # places that have no tensor yet

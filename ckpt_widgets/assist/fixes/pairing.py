@@ -13,7 +13,6 @@ from ckpt_widgets.assist.writing.drafts import Draft, with_formulas
 from ckpt_widgets.assist.writing.names import PLAIN_NUMBER, numbers_of
 from ckpt_widgets.core.keys import format_ranges, is_number
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.model.templates import fold_digits
 
 _MOST_UNTHINNED, _KEPT_AT_EACH_END = 1000, 6
 _MOST_READINGS = 2000
@@ -228,6 +227,3 @@ def _in_order(source: Family, target: Family, found: list[Pairs]) -> Pairs:
 
 def _sizes(shape: Shape) -> Shape:
     return tuple(sorted(shape))
-
-
-skeleton = fold_digits  # until the editor has moved
