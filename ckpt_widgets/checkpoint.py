@@ -1,5 +1,6 @@
 """`Checkpoint`: a lazy mapping of keys to tensors, and its frame."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import astuple, fields
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from ckpt_widgets.core.dtypes import to_torch
-from ckpt_widgets.core.errors import CheckpointError, UnknownKeyError
+from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning, UnknownKeyError
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted, listed
@@ -86,7 +87,7 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     @cached_property
     def frame(self) -> pd.DataFrame:
         """One row per tensor, indexed by key, in file order."""
-        return build_frame(self.records, self.quantized, self.contents)
+        return build_frame(self.records, self.quantized, self.contents, self.group)
 
     @cached_property
     def groups(self) -> dict[str, "Checkpoint"]:
@@ -117,9 +118,17 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
 
     def stats(self, executor: Executor | None = None) -> pd.DataFrame:
         """Read every value. By key: counts of nan, inf and zero; min, max, mean, std and norm of the finite values."""
-        from ckpt_widgets.core.scanning.scan import stats_frame
+        from ckpt_widgets.core.scanning.scan import scan_records, stats_frame
 
-        return stats_frame(self.records, executor=executor)
+        if any(record.blob is None for record in self.records.values()):
+            return stats_frame(self.records, executor=executor)
+        stats, unread = scan_records(self.records, executor=executor)
+        for key, reason in list(unread.items())[:1]:
+            if stats.empty:
+                raise CheckpointError(reason)
+            message = f"{listed(unread)} could not be read, and the statistics leave that out. For {key}: {reason}"
+            warnings.warn(message, CheckpointWarning, stacklevel=2)
+        return stats
 
     def _fingerprint(self) -> list[tuple[Any, ...]]:
         """Tells two openings of one unchanged source from anything else; empty for tensors in memory."""

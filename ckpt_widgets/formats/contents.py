@@ -1,15 +1,30 @@
 """What a format finds in a file."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.formats.files.location import Location
 from ckpt_widgets.formats.nesting import Nesting
 
 Tensors = dict[str, TensorRecord]
 
 MAIN_GROUP = "state_dict"
+
+
+class Piece(NamedTuple):
+    """Where one rank's part of a tensor belongs."""
+
+    order: tuple[tuple[int, ...], ...]  # for each axis, what sorts the pieces along it
+    whole: Shape | None  # None where the file does not say; `order` then has the offsets
+
+
+class Joined(NamedTuple):
+    """How `join=` made a tensor. In a fused one, each of the pieces has a share of every part."""
+
+    axis: int
+    pieces: int
 
 
 @dataclass
@@ -39,6 +54,8 @@ class Contents:
     gaps: list[str] = field(default_factory=list)  # the problems which say that a part of the weights is absent
     nesting: Nesting | None = None  # of the one file or object that holds the weights, if it has containers
     nestings: dict[str, Nesting] = field(default_factory=dict)  # the same for each file of a folder, by name
+    pieces: dict[TensorRecord, Piece] = field(default_factory=dict)
+    joined: dict[TensorRecord, Joined] = field(default_factory=dict)
 
     @property
     def weights(self) -> Tensors:

@@ -18,7 +18,7 @@ class Nesting:
     """`recognize` gives the record of a node that is a tensor. Nothing is walked until it is asked for."""
 
     def __init__(self, root: Any, recognize: Recognizer | None = None) -> None:
-        self._root, self._recognize = root, recognize
+        self.root, self.recognize = root, recognize
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Nesting, (self.tree,)
@@ -29,7 +29,7 @@ class Nesting:
 
         A live module is its state dict. What would take code to rebuild stays an `Inert`, a `Global` or the object.
         """
-        return self._plain(self._root, {})
+        return self._plain(self.root, {})
 
     def paths(self, tensors: Mapping[str, TensorRecord], group: str = "") -> dict[str, Path]:
         """Where in the tree each of a group's tensors is. One that lies inside an object is left out."""
@@ -68,7 +68,7 @@ class Nesting:
         return done[id(node)][1]
 
     def _converted(self, node: Any, done: dict[int, tuple[Any, Any]]) -> Any:
-        if self._recognize and (record := self._recognize(node)) is not None:
+        if self.recognize and (record := self.recognize(node)) is not None:
             return record
         if isinstance(node, Window | Latin1Text):  # bytes that opening has skipped
             blob = node.measured if isinstance(node, Latin1Text) else node

@@ -14,12 +14,14 @@ from ckpt_widgets.formats.files.probe import Probe
 from ckpt_widgets.formats.files.tar_folder import is_tar
 from ckpt_widgets.formats.folders import file_names
 from ckpt_widgets.formats.folders.folder import open_folder, open_tar
+from ckpt_widgets.formats.folders.pieces import note_pieces
 from ckpt_widgets.formats.folders.ranks import Join
 from ckpt_widgets.formats.folders.shards import ShardIndex
 from ckpt_widgets.formats.folders.sidecars import attach_model_config, attach_sidecars, looks_like_json
 from ckpt_widgets.formats.folders.unfinished import unfinished_commit
 from ckpt_widgets.formats.grouping import contents_of, part_ema
 from ckpt_widgets.formats.in_memory import LiveTensors
+from ckpt_widgets.formats.optimizer_keys import part_optimizer
 from ckpt_widgets.formats.single_file import NotACheckpointError, TarArchiveError, index_file
 from ckpt_widgets.formats.tree import is_module, is_record_like
 
@@ -28,7 +30,7 @@ _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 
 
 def open_source(source: Any, join: Join | None = None, *, keep_ema: bool = False) -> Contents:
-    """`keep_ema` leaves averaged copies among the weights, under the keys that they were stored with."""
+    """`keep_ema` leaves averaged copies and optimizer entries among the weights, as they were stored."""
     if isinstance(source, str | bytes | os.PathLike):
         location: Location | None = locate(source)
     else:
@@ -42,6 +44,7 @@ def open_source(source: Any, join: Join | None = None, *, keep_ema: bool = False
     else:
         contents = _open_file(location, source, join)
     if not keep_ema and not is_module(source):  # a module's keys are all needed to load it
+        part_optimizer(contents)
         part_ema(contents)
     return contents
 
@@ -87,7 +90,9 @@ def _read_index(location: Location, join: Join | None) -> Contents:
         contents = ShardIndex(location).open()
         contents.name = str(location)
     else:
-        if (shard := file_names.shard_of(location.name)) and shard[1] > 1:
+        if contents.pieces:
+            note_pieces(contents)
+        elif (shard := file_names.shard_of(location.name)) and shard[1] > 1:
             contents.problems.append(f"{location} is one of {shard[1]} shards. Open its folder for the whole model.")
         elif file_names.is_certainly_a_rank(location.name):
             contents.problems.append(f"{location} is named as one rank's file, so it may hold pieces of its tensors.")

@@ -10,14 +10,16 @@ from ckpt_widgets.core.columns import first_rows, number_values, objects
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.strides import classify
 from ckpt_widgets.formats.contents import Contents, Tensors
+from ckpt_widgets.formats.optimizer_keys import is_optimizer_state
 from ckpt_widgets.model.kinds import kind_of
+from ckpt_widgets.model.optimizer import parameter_column
 from ckpt_widgets.model.quantization.weight import Quantized
 from ckpt_widgets.model.ties import shared_storage
 
 _DROP_DIGITS = str.maketrans("", "", "0123456789")
 
 
-def build_frame(tensors: Tensors, quantized: Mapping[str, Quantized], contents: Contents) -> pd.DataFrame:
+def build_frame(tensors: Tensors, quantized: Mapping[str, Quantized], contents: Contents, group: str) -> pd.DataFrame:
     with gc_paused():
         keys, records = list(tensors), list(tensors.values())
         alike, firsts = _group(map(attrgetter("dtype", "shape", "stride", "encoding", "backend"), records))
@@ -38,6 +40,8 @@ def build_frame(tensors: Tensors, quantized: Mapping[str, Quantized], contents: 
             "backend": objects(each.backend for each in examples)[alike],
         }
         columns |= _count_parameters(keys, columns, quantized)
+        if is_optimizer_state(tensors, group):
+            columns["parameter"] = objects(parameter_column(tensors, contents))
         index = pd.Index(keys, dtype=object, name="key")
         series = {name: pd.Series(values, index, values.dtype, copy=False) for name, values in columns.items()}
         return pd.DataFrame(series, index, copy=False)

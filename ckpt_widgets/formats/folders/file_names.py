@@ -101,6 +101,21 @@ def missing_rank(names: list[str]) -> int | None:
     return None
 
 
+def piece_set(name: str) -> str:
+    """For a file whose pieces say where they belong, the name that the files of the other ranks share."""
+    return "shard-*.safetensors" if name.startswith("shard-") else rank_set(name) or name
+
+
+def missing_piece_file(names: list[str]) -> str:
+    """What a set such as `shard-00002-model-00001-of-00003.safetensors` lacks, as far as its names tell."""
+    shards = [match for name in names if name.startswith("shard-") and (match := _SHARD.fullmatch(name))]
+    numbers = {int(match["number"]) for match in shards}
+    if shards and (gaps := set(range(1, int(shards[0]["total"]) + 1)) - numbers):
+        return f"part {min(gaps)} of {int(shards[0]['total'])}"
+    rank = missing_rank(names)
+    return "" if rank is None else f"the piece of rank {rank}"
+
+
 def _piece_numbers(name: str) -> list[str]:
     return [number for _, number in _RANK.findall(name)] + _STAGE.findall(name)
 

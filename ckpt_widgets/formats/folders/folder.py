@@ -11,7 +11,8 @@ from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, FileEntry
 from ckpt_widgets.formats.files.location import Location
 from ckpt_widgets.formats.files.tar_folder import tar_folder
-from ckpt_widgets.formats.folders import file_names, ranks
+from ckpt_widgets.formats.files.windows import Window
+from ckpt_widgets.formats.folders import file_names, pieces, ranks, zero
 from ckpt_widgets.formats.folders.choice import Candidate, choose
 from ckpt_widgets.formats.folders.shards import ShardIndex, combine, failed_entry, index_files
 from ckpt_widgets.formats.folders.sidecars import attach_sidecars, read_json
@@ -61,7 +62,20 @@ def _open_files_of(folder: Location, join: ranks.Join | None, depth: int) -> Con
     entries = sorted(folder.children(), key=lambda entry: natural_order(entry.name))
     entries = [entry for entry in entries if not entry.name.startswith((".", "__"))]
     subfolders = [entry for entry in entries if entry.is_folder()]
-    survey = _Survey(folder, [entry.name for entry in entries if entry not in subfolders], join)
+    names = [entry.name for entry in entries if entry not in subfolders]
+    zero_problems = []
+    if zero.is_step(names):
+        try:
+            contents = zero.open_step(folder, names)
+        except CheckpointError as error:
+            if zero.WHOLE_MODEL_FILE not in names:
+                raise
+            zero_problems.append(f"{error} Shown are the weights of its model file, in the dtype of the training.")
+        else:
+            attach_sidecars(contents, folder)
+            return contents
+    survey = _Survey(folder, names, join)
+    survey.problems += zero_problems
     if not any(not file_names.is_training_state(candidate.name) for candidate in survey.candidates):
         if survey.errors and not (survey.candidates and survey.only_state_failed):
             raise survey.errors[0]
@@ -73,8 +87,8 @@ def _open_files_of(folder: Location, join: ranks.Join | None, depth: int) -> Con
             return _open_subfolders(folder, subfolders, join, depth)
     contents = choose(survey.candidates, str(folder), may_sample=not folder.is_remote)
     if has_no_weights:
-        names = listed(candidate.name for candidate in survey.candidates)
-        contents.problems.append(f"{folder} has no weights, going by its file names: only a run's state ({names}).")
+        states = listed(candidate.name for candidate in survey.candidates)
+        contents.problems.append(f"{folder} has no weights, going by its file names: only a run's state ({states}).")
     contents.files = sorted(contents.files + survey.other_files, key=lambda entry: natural_order(entry.file))
     contents.problems += [*map(str, survey.errors), *survey.problems]
     if not max(survey.candidates, key=Candidate.rank).is_whole:
@@ -160,7 +174,9 @@ class _Survey:
         sets: dict[str, list[Contents]] = defaultdict(list)
         for name, contents in opened.items():
             shard = file_names.shard_of(name)
-            if file_names.is_training_state(name):
+            if contents.pieces:
+                sets[file_names.piece_set(name)].append(contents)
+            elif file_names.is_training_state(name):
                 sets[name].append(contents)
             elif self._join is not None and not file_names.is_whole_model(name) and not file_names.rank_set(name):
                 sets[f"*{name[name.rfind('.') :]}"].append(contents)
@@ -176,7 +192,17 @@ class _Survey:
     def _candidate(self, name: str, parts: list[Contents]) -> Candidate:
         folder, first = str(self._folder), parts[0].files[0].file
         shard = file_names.shard_of(first)
-        failed = [entry.file for entry in self.other_files if entry.error and file_names.rank_set(entry.file) == name]
+        broken = [entry.file for entry in self.other_files if entry.error]
+        if parts[0].pieces:
+            if failed := [file for file in broken if file_names.piece_set(file) == name]:
+                raise CheckpointError(
+                    f"{listed(failed)} of {folder} did not open, so its pieces cannot be joined. Get it again."
+                )
+            if len(parts) > 1:
+                return Candidate(name, pieces.join_recorded(parts, folder))
+            pieces.note_pieces(parts[0])
+            return Candidate(first, parts[0], is_incomplete=bool(parts[0].gaps))
+        failed = [file for file in broken if file_names.rank_set(file) == name]
         if len(parts) == 1 and not shard and not (failed and self._join is not None):
             has_gap = not file_names.is_training_state(first) and ranks.note_gap(parts[0], [first])
             return Candidate(first, parts[0], is_incomplete=has_gap)
@@ -232,6 +258,8 @@ def _open_subfolders(folder: Location, subfolders: list[Location], join: ranks.J
             entry.file = f"{name}/{entry.file}"
     parts = list(opened.values())
     if all(map(file_names.is_certainly_a_rank if join is None else file_names.rank_set, opened)):
+        if not errors and all(part.pieces for part in parts):
+            return pieces.join_recorded(parts, str(folder))
         if errors or (join is None and ranks.shared_keys(parts)):
             raise errors[0] if errors else ranks.refusal(parts, str(folder))
         if join is not None:
@@ -240,7 +268,7 @@ def _open_subfolders(folder: Location, subfolders: list[Location], join: ranks.J
         ranks.note_gap(whole, list(opened))
         return whole
     is_pipeline = folder.child("model_index.json").is_file()
-    whole = _pipeline(opened) if is_pipeline else _last_step(opened, str(folder))
+    whole = _pipeline(opened) if is_pipeline else _last_step(opened, folder)
     whole.name = str(folder)
     whole.files = [entry for part in parts for entry in part.files]
     whole.stamps = [stamp for part in parts for stamp in part.stamps]
@@ -271,8 +299,12 @@ def _pipeline(parts: dict[str, Contents]) -> Contents:
     return Contents(groups, {name: part.meta for name, part in parts.items()}, problems, gaps=gaps)
 
 
-def _last_step(steps: dict[str, Contents], folder: str) -> Contents:
-    *earlier, last = steps
+def _last_step(steps: dict[str, Contents], folder: Location) -> Contents:
+    tag = ""
+    if folder.child("latest").is_file():  # DeepSpeed names its newest step there
+        blob = folder.child("latest").blob()
+        tag = Window(blob, 0, min(blob.size, 255)).read().decode(errors="replace").strip()
+    *earlier, last = sorted(steps, key=lambda name: name == tag)
     whole = steps[last]
     whole.groups |= {name: steps[name].weights for name in earlier}
     if earlier:

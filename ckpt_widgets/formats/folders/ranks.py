@@ -12,7 +12,7 @@ from ckpt_widgets.core.dtypes import as_bytes
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import counted, listed
-from ckpt_widgets.formats.contents import Contents
+from ckpt_widgets.formats.contents import Contents, Joined
 from ckpt_widgets.formats.folders import file_names
 
 Join = int | Mapping[str, int | None]
@@ -55,6 +55,10 @@ def join_pieces(parts: Sequence[Contents], join: Join, folder: str) -> Contents:
                 "replicas and steps repeat a key without being its pieces. Put each series in a folder of its own."
             )
     whole = Contents({next(iter(parts[0].groups)): tensors}, parts[0].meta, name=folder)
+    for key, held in pieces.items():
+        sizes = zip(tensors[key].shape, next(iter(held.values())).shape, strict=True)
+        for axis in (axis for axis, (new, old) in enumerate(sizes) if new != old):
+            whole.joined[tensors[key]] = Joined(axis, len(held))
     for part in parts:
         whole.problems += part.problems
         whole.gaps += part.gaps

@@ -66,6 +66,8 @@ def combine(parts: Sequence[Contents], name: str) -> Contents:
         whole.files += part.files
         whole.stamps += part.stamps
         whole.gaps += part.gaps
+        whole.pieces |= part.pieces
+        whole.joined |= part.joined
         whole.nestings |= part.nestings
     whole.nesting = parts[0].nesting if len(parts) == 1 else None
     limits.check_limit(name, "keys", len(whole.weights), limits.MAX_KEYS)

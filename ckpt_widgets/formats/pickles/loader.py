@@ -6,15 +6,16 @@ from typing import Any
 from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import listed
-from ckpt_widgets.formats.contents import Contents
+from ckpt_widgets.formats.contents import Contents, Piece
 from ckpt_widgets.formats.grouping import contents_of
 from ckpt_widgets.formats.inert import Global, Inert
-from ckpt_widgets.formats.pickles import arrays, plain, tensors
+from ckpt_widgets.formats.pickles import arrays, dtensors, plain, tensors
 from ckpt_widgets.formats.pickles.machine import Builder, PickleMachine
 from ckpt_widgets.formats.pickles.strays import add_strays
 
 # Before torch 0.4, these were pickled as objects around their tensor.
 _OLD_WRAPPERS = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
+_WRAP = "torch._utils._rebuild_wrapper_subclass"
 
 
 class PickleLoader:
@@ -35,6 +36,7 @@ class PickleLoader:
         self.machine = PickleMachine(blob, self._builders, persistent)
         self._arrays = arrays.PickledArrays(blob)
         self._wrappers: set[str] = set()
+        self._pieces: dict[TensorRecord, Piece] = {}
         self._inner_globals: dict[str, Global] = {}
 
     def load(self) -> Any:
@@ -64,6 +66,7 @@ class PickleLoader:
     def contents(self, root: Any, name: str, *, usual: Iterable[str] = ()) -> Contents:
         contents = contents_of(root, name, self.recognize)
         contents.problems += self.problems(name, usual=usual)
+        contents.pieces = self._pieces
         if self.machine.has_objects or self.machine.attributes:
             add_strays(contents, [root, *self.machine.attributes], self.recognize)
         # Export keeps metadata in an attribute, where a strict `load_state_dict` does not trip over it.
@@ -75,6 +78,8 @@ class PickleLoader:
     def problems(self, name: str, *, usual: Iterable[str] = ()) -> list[str]:
         """`usual` adds the globals that are ordinary in this format."""
         named = self.machine.globals | self._inner_globals
+        if self._pieces:
+            usual = [*usual, _WRAP, *(path for path, each in named.items() if dtensors.is_dtensor_class(each))]
         found = plain.describe_unusual(name, named, [*self._builders, *tensors.USUAL_GLOBALS, *usual])
         if any(path.startswith("torch.") and ".quantized." in path for path in named):
             found.append(
@@ -98,5 +103,9 @@ class PickleLoader:
             self.machine.attributes.append(state)
             return tensor
         wrapper = Inert(subclass, (), state)
+        if found := dtensors.piece_of(wrapper):
+            local, piece = found
+            self._pieces[local] = piece
+            return local
         self._wrappers.add(wrapper.class_name)
         return wrapper

@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
 
 def chunked_record(key: str, dtype: str, shape: Shape, chunks: Sequence[Chunk], source: str) -> TensorRecord:
     """Refuses chunks that leave a gap or overlap, since either would give values that nobody saved."""
-    if not _tile(shape, tuple((chunk.offsets, chunk.sizes) for chunk in chunks)):
+    if not tile(shape, tuple((chunk.offsets, chunk.sizes) for chunk in chunks)):
         raise damaged(source, f"the chunks of {key} do not cover its shape, {list(shape)}, exactly once")
     stored = {(chunk.stored.name, getattr(chunk.stored, "start", 0)): chunk.stored.size for chunk in chunks}
     limits.check_expansion(source, sum(stored.values()), prod(shape) * ITEMSIZE[dtype])
@@ -40,7 +40,7 @@ def chunked_record(key: str, dtype: str, shape: Shape, chunks: Sequence[Chunk], 
 
 
 @lru_cache(maxsize=64)
-def _tile(shape: Shape, boxes: tuple[tuple[Shape, Shape], ...]) -> bool:
+def tile(shape: Shape, boxes: tuple[tuple[Shape, Shape], ...]) -> bool:
     """Boxes tile a shape exactly when their corners, counted with alternating signs, add up to the shape's own."""
     if 0 in shape or not boxes:
         return 0 in shape and not boxes

@@ -14,7 +14,7 @@ from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import Encoding, TensorRecord
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
+from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Piece, Tensors
 from ckpt_widgets.formats.files.derived_blobs import UnreadableBlob
 from ckpt_widgets.formats.files.location import cut_short, damaged
 from ckpt_widgets.formats.files.probe import Probe
@@ -34,6 +34,7 @@ DTYPES = {
     "F4": "float4_e2m1fn_x2",  # the header counts values, where torch counts pairs
 }
 METADATA = "__metadata__"
+_OFFSETS = "DCP_SHARDING_INFO"
 
 
 class _NarrowType(NamedTuple):
@@ -57,6 +58,10 @@ class _Entry(msgspec.Struct, gc=False):
     dtype: str = ""
     shape: tuple[int, ...] | str = ""
     data_offsets: tuple[int, int] | str = ""
+
+
+class _Place(msgspec.Struct):
+    saved_offsets: tuple[int, ...]
 
 
 class _Metadata(msgspec.Struct):
@@ -85,9 +90,23 @@ def index(file: Probe) -> Contents:
         limits.check_limit(file.name, "keys", len(entries), limits.MAX_KEYS)
         tensors, offsets, problems = _records(file, entries, data_start)
         problems += _check_extents(file, offsets, data_start)
+        pieces = _pieces(file, tensors, metadata[_OFFSETS]) if _OFFSETS in metadata else {}
     except (ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
         raise damaged(file.name, f"its safetensors header is not valid ({error})") from error
-    return Contents({MAIN_GROUP: tensors}, metadata, problems)
+    return Contents({MAIN_GROUP: tensors}, metadata, problems, pieces=pieces)
+
+
+def _pieces(file: Probe, tensors: Tensors, stated: Any) -> dict[TensorRecord, Piece]:
+    """torch writes offsets into every file, but the tensors are pieces only where each rank wrote its own."""
+    places = msgspec.json.decode(str(stated), type=dict[str, _Place])
+    corners = {key: places[key].saved_offsets for key in tensors if key in places}
+    if not file.location.name.startswith("shard-") and not any(map(any, corners.values())):
+        return {}
+    if any(
+        len(corner) != len(tensors[key].shape) or not limits.is_valid_shape(corner) for key, corner in corners.items()
+    ):
+        raise ValueError("the offsets of a rank's piece do not fit it")
+    return {tensors[key]: Piece(tuple((offset,) for offset in corner), None) for key, corner in corners.items()}
 
 
 def _read_metadata(header: bytearray) -> dict[str, Any]:
