@@ -83,8 +83,6 @@ class DiffPanel(Panel):
     verdict = traitlets.Enum(["", *VERDICTS], "").tag(sync=True)
 
     def __init__(self, scope: Scope, compare: Any, editor: EditorPanel | None = None) -> None:
-        if callable(editor):  # until the explorer passes the panel
-            editor = next(panel for panel in reversed(scope.panels) if isinstance(panel, EditorPanel))
         self._compare_object, self._compare, self._editor = compare, as_checkpoint(compare), editor
         self._first_group = scope.checkpoint.group
         self._editor_revision = 0

@@ -166,7 +166,10 @@ class HealthPanel(Panel):
         self.start_job("scan", work, self._show)
 
     def _selected(self, rows: pd.DataFrame, *ignoring: str) -> pd.DataFrame:
-        return rows[rows["key"].isin(self.scope.frame(*ignoring).index)] if self.scope.active(*ignoring) else rows
+        """A row that is about no tensor of the open group passes every filter."""
+        if not self.scope.active(*ignoring):
+            return rows
+        return rows[~rows["key"].isin(self.scope.checkpoint.frame.index[~self.scope.mask(*ignoring)])]
 
     def _show(self, result: Examination | None) -> None:
         self.result = result

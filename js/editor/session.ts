@@ -16,10 +16,8 @@ function appended(text: string, lines: string): string {
 
 export function applied(rules: string, { text, replaces }: Pick<Proposal, "text" | "replaces">): string {
   if (!replaces) return appended(rules, text);
-  return rules
-    .split("\n")
-    .map((old, index) => (index + 1 === replaces ? text : old))
-    .join("\n");
+  const lines = rules.split("\n").map((old, index) => (index + 1 === replaces ? text : old));
+  return lines.join("\n") + (replaces === lines.length ? "\n" : "");
 }
 
 /**

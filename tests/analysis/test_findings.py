@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import ckpt_widgets as cw
 from ckpt_widgets.analysis.findings import examine, findings, summarize_findings
@@ -237,3 +238,22 @@ def test_each_stage_has_a_progress_of_its_own():
     weights["layers.4.q.weight"] = weights["layers.1.q.weight"].clone()
     examine(cw.Checkpoint(weights), progress=lambda done, total: heard.append(done / total), on_stage=heard.append)
     assert heard[heard.index("Checking for duplicates") :] == ["Checking for duplicates", 0, 1]
+
+
+def test_a_config_that_disagrees_with_the_weights_is_an_error(tmp_path):
+    weights = {f"model.{key}": value for key, value in model(layers=3).items()}
+    save_file(weights, tmp_path / "model.safetensors")
+    for layers, expected in ((3, []), (4, [("config.json", "config")])):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": layers}))
+        assert alarms(tmp_path) == expected
+    assert "num_hidden_layers is 4" in findings(tmp_path)["message"][0]
+
+
+def test_a_shard_that_does_not_open_is_an_error(tmp_path):
+    names = {"a.weight": "model-00001-of-00002.safetensors", "b.weight": "model-00002-of-00002.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
+    save_file({"a.weight": torch.randn(4, 4)}, tmp_path / names["a.weight"])
+    (tmp_path / names["b.weight"]).write_bytes(b"cut")
+    frame = findings(tmp_path)
+    assert set(zip(frame["finding"], frame["severity"], strict=True)) == {("absent", "error")}
+    assert names["b.weight"] in " ".join(frame["message"])

@@ -127,6 +127,15 @@ def test_a_scaled_embedding_is_an_alarm_and_the_unjudged_are_listed(notebook, we
     expect(rows(panel)).to_contain_text(["head.bias"])
 
 
+def test_a_stale_config_and_an_unreadable_tensor_are_shown(notebook, weights, saved, tmp_path):
+    layers = {key.replace("encoder", "model"): value for key, value in weights.items() if "encoder" in key}
+    saved("model.pt", layers | {"ghost": torch.ones(2, device="meta")})
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 6}')
+    _, panel = explore(notebook, "Health", repr(str(tmp_path)))
+    expect(panel.get_by_role("alert")).to_contain_text("config.json disagrees with the weights; ghost cannot be read.")
+    expect(rows(panel)).to_contain_text(["num_hidden_layers is 6", "meta device"])
+
+
 def test_the_duplicate_check_has_a_progress_of_its_own(notebook, tmp_path):
     notebook.run(f"""
 import os, time, numpy as np

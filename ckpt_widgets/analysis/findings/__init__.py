@@ -1,4 +1,4 @@
-"""What is wrong with a checkpoint's values, told from their statistics."""
+"""What is wrong with a checkpoint: in its values, told from their statistics, and between its files."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from ckpt_widgets.analysis.findings.duplicates import duplicates
-from ckpt_widgets.analysis.findings.finding import KINDS, NOTE, SEVERITIES, WARNING, Finding
+from ckpt_widgets.analysis.findings.finding import ERROR, KINDS, NOTE, SEVERITIES, WARNING, Finding
 from ckpt_widgets.analysis.findings.non_finite import Place, find_places, non_finite
 from ckpt_widgets.analysis.findings.scales import check_scales
 from ckpt_widgets.analysis.findings.values import constants, float16_overflows
@@ -17,6 +17,8 @@ from ckpt_widgets.core.scanning.scan import scan_records
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.wording import counted
 from ckpt_widgets.model import roles
+from ckpt_widgets.model.config import CONFIG_FILE
+from ckpt_widgets.model.config_fit.check import config_mismatches
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ def examine(
     on_stage("Checking for duplicates")
     rows = [
         *non_finite(table, places),
+        *(Finding(CONFIG_FILE, "config", ERROR, each.message) for each in config_mismatches(checkpoint)),
+        *(Finding(checkpoint.name, "absent", ERROR, gap) for gap in checkpoint.contents.gaps),
         *constants(distinct),
         *scales.findings,
         *float16_overflows(distinct),
@@ -86,7 +90,7 @@ def summarize_findings(frame: pd.DataFrame) -> str:
     for finding, words in KINDS.items():
         if keys := alarms["key"][alarms["finding"] == finding].tolist():
             clauses.append(
-                f"{keys[0]} {words.of_one}" if len(keys) == 1 else f"{len(keys):,} tensors {words.of_several}"
+                words.of_one.format(keys[0]) if len(keys) == 1 else words.of_several.format(f"{len(keys):,}")
             )
     if clauses:
         return "; ".join(clauses) + "."

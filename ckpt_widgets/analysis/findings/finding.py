@@ -10,24 +10,26 @@ LEARNT = [roles.MATRIX, roles.UPDATE, roles.GAIN, roles.BIAS, roles.VECTOR]
 
 class Wording(NamedTuple):
     label: str
-    of_one: str
-    of_several: str
+    of_one: str  # with the key
+    of_several: str  # with their number
 
 
 KINDS = {
-    "nan": Wording("NaN", "holds NaN", "hold NaN"),
-    "inf": Wording("Inf", "holds infinity", "hold infinity"),
-    "zero": Wording("all zero", "is all zero", "are all zero"),
-    "constant": Wording("constant", "is constant", "are constant"),
-    "scale": Wording("scale", "is far off the usual scale", "are far off the usual scale"),
-    "float16": Wording("float16 overflow", "would overflow float16", "would overflow float16"),
-    "duplicate": Wording("duplicate", "duplicates another", "duplicate another"),
-    "unread": Wording("unreadable", "cannot be read", "cannot be read"),
+    "nan": Wording("NaN", "{} holds NaN", "{} tensors hold NaN"),
+    "inf": Wording("Inf", "{} holds infinity", "{} tensors hold infinity"),
+    "config": Wording("config", "{} disagrees with the weights", "{} fields of the config disagree with the weights"),
+    "absent": Wording("absent", "{} is not whole", "{} parts of the checkpoint are absent"),
+    "zero": Wording("all zero", "{} is all zero", "{} tensors are all zero"),
+    "constant": Wording("constant", "{} is constant", "{} tensors are constant"),
+    "scale": Wording("scale", "{} is far off the usual scale", "{} tensors are far off the usual scale"),
+    "float16": Wording("float16 overflow", "{} would overflow float16", "{} tensors would overflow float16"),
+    "duplicate": Wording("duplicate", "{} duplicates another", "{} tensors duplicate another"),
+    "unread": Wording("unreadable", "{} cannot be read", "{} tensors cannot be read"),
 }
 
 
 class Finding(NamedTuple):
-    key: str
+    key: str  # of a tensor, or the name of the file or folder that it is about
     finding: str  # one of KINDS
     severity: str
     message: str

@@ -8,6 +8,7 @@ from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import CancelledError, Progress
 from ckpt_widgets.export import DestinationExistsError, ExportReport
+from ckpt_widgets.export.report import needs_a_look
 from ckpt_widgets.widgets.base.options import name_controls
 from ckpt_widgets.widgets.editor.messages import Exported
 
@@ -43,4 +44,4 @@ class ExportForm:
             raise
         except CheckpointError as error:
             return Exported(error=name_controls(str(error)), asks_about_missing='missing="skip"' in str(error))
-        return Exported(report=name_controls(str(report)), needs_a_look=bool(report.notes))
+        return Exported(report=name_controls(str(report)), needs_a_look=bool(needs_a_look(report)))
