@@ -81,7 +81,7 @@ class View(Options, anywidget.AnyWidget):
                 setattr(panel, name, options.get(name, getattr(panel, name)))
             super().__init__(
                 _esm=bundle("shell").code,
-                _bundles={panel.name: _describe_bundle(panel) for panel in panels if panel.title},
+                _bundles={panel.name: _describe_bundle(panel) for panel in panels if _may_show(panel)},
                 _first_screen=record_replies((panel, panel.first_screen()) for panel in self._shown_first()),
                 _state=self._describe(0),
                 **options,
@@ -185,6 +185,11 @@ def _reply(panel: Panel, method: str, params: dict[str, Any], buffers: list[byte
         return {"value": encode(panel.answer(method, params), buffers), "revision": panel.revision}
     except Exception as error:
         return {"error": describe_error(error), "revision": panel.revision}
+
+
+def _may_show(panel: Panel) -> bool:
+    """A lazy panel that has no tab yet gets its code when it has one."""
+    return bool(panel.title) and (panel.is_relevant() or not panel.is_lazy)
 
 
 def _describe_bundle(panel: Panel) -> dict[str, str]:

@@ -16,6 +16,7 @@ from ckpt_widgets.widgets.base import Panel, Scope, View, as_scope
 from ckpt_widgets.widgets.base.view import Choice, Role
 from ckpt_widgets.widgets.diff import DiffPanel
 from ckpt_widgets.widgets.editor.panel import EditorPanel
+from ckpt_widgets.widgets.explorer.saved_page import check_destination, save_page
 from ckpt_widgets.widgets.footprint import FootprintPanel
 from ckpt_widgets.widgets.health import HealthPanel
 from ckpt_widgets.widgets.inspector import InspectorPanel
@@ -24,8 +25,8 @@ from ckpt_widgets.widgets.lora.panel import LoraPanel
 from ckpt_widgets.widgets.overview import OverviewPanel
 from ckpt_widgets.widgets.picker.panel import PickerPanel
 from ckpt_widgets.widgets.picker.places import Places
-from ckpt_widgets.widgets.saved_page import check_destination, save_page
 from ckpt_widgets.widgets.shapes import ShapesPanel
+from ckpt_widgets.widgets.timeline import TimelinePanel, run_in
 from ckpt_widgets.widgets.tree import TreePanel
 
 if TYPE_CHECKING:
@@ -75,7 +76,9 @@ class CheckpointExplorer(View):
             LayoutPanel,
             LoraPanel,
         )
+        self._timeline = self._first_timeline(scope)
         panels: list[Panel] = [kind(scope) for kind in kinds]
+        panels.insert(1, self._timeline)
         if other is not None:
             panels.append(self._diff_panel(scope, other))
         picker = PickerPanel(scope, self._places, self._take, is_shown=not self._has_source)
@@ -104,6 +107,8 @@ class CheckpointExplorer(View):
                 panel.finish()
             elif scan and isinstance(panel, LoraPanel) and panel.is_relevant():
                 panel.reading()
+            elif scan and isinstance(panel, TimelinePanel) and panel.is_relevant():
+                panel.finish()
             for job in list(panel.jobs.values()):
                 job.join()
         save_page(self, file)
@@ -113,7 +118,7 @@ class CheckpointExplorer(View):
         if not self._has_source:
             return [self._panels["picker"]]
         is_small = len(self.checkpoint) <= _ALL_AT_ONCE_TENSORS
-        return self._panels.values() if is_small else [self._panels["overview"]]
+        return self._panels.values() if is_small else [self._timeline, self._panels["overview"]]
 
     def _choices(self) -> list[Choice]:
         if not self._has_source:
@@ -130,6 +135,8 @@ class CheckpointExplorer(View):
             if role == "source":
                 self._has_source = True
                 self._scope.open(checkpoint, picked)
+                self._timeline = self._timeline_of(self._scope)
+                self._put(self._timeline)
             elif role == "target":
                 self._editor.set_target(picked)
                 self._editor.generation += 1
@@ -138,6 +145,20 @@ class CheckpointExplorer(View):
             else:
                 self._put(LoraPanel(self._scope, checkpoint, **self._panels["lora"].trait_values(sync=True)))
             self._names[role] = checkpoint.name
+
+    def _first_timeline(self, scope: Scope) -> TimelinePanel:
+        return self._timeline_of(scope)
+
+    def _timeline_of(self, scope: Scope) -> TimelinePanel:
+        """It has a tab only where the source is a local folder of steps."""
+        name = scope.checkpoint.name
+        is_folder = scope.checkpoint.contents.files and os.path.isdir(name)
+        return TimelinePanel(scope, run_in(self._places.local(name, "")) if is_folder else None, self._show_step)
+
+    def _show_step(self, step: Checkpoint, other: Checkpoint | None) -> None:
+        self._scope.open(step)
+        if other is not None:
+            self._take("compare", other)
 
     def _diff_panel(self, scope: Scope, other: Checkpoint) -> DiffPanel:
         return DiffPanel(scope, other, lambda: self._editor.draft.converter)
