@@ -1,18 +1,12 @@
-"""What the Health, Layout and Diff tabs share: when they may read unasked, and which filters they follow."""
+"""What the Health, Diff and Timeline tabs share: when they may read unasked."""
 
 from collections.abc import Callable
 
 from ckpt_widgets.checkpoint import Checkpoint
-from ckpt_widgets.widgets.base import Panel, Scope
+from ckpt_widgets.widgets.base import Panel
 
 _QUICK_TENSORS, _QUICK_BYTES = 5000, 256 * 2**20
 _UNASKED_BYTES = 20 * 10**9
-
-
-def ignored_facets(scope: Scope) -> list[str]:
-    """A click on a row shows its tensor in the tree, which selects it. That must not empty the list it came from."""
-    picked = scope.filters.get("module")
-    return ["module"] if picked and picked.value in scope.checkpoint else []
 
 
 def finish_job(panel: Panel, name: str, start: Callable[[], None]) -> None:

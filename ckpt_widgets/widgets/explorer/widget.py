@@ -60,12 +60,12 @@ class CheckpointExplorer(View):
             raise CheckpointError(f"There is no source to find the group {group!r} in. Pass one, or leave group out.")
         self._has_source = source is not None
         scope = as_scope(source if self._has_source else Contents({MAIN_GROUP: {}}, name="No checkpoint"), group)
-        # Whatever may fail to open comes before the panels that start to scan.
-        other = None if compare is None else as_checkpoint(compare)
         # A live model is handed on as it is, since suggestions and checks can run it.
         converter = Converter(source if hasattr(source, "forward") and group is None else scope.checkpoint, target)
-        self._names = {"target": _name_of(target), "compare": _name_of(other)}
+        self._names = {"target": _name_of(target), "compare": _name_of(compare)}
         self._editor = editor = EditorPanel(scope, converter, rules)
+        diff = [] if compare is None else [DiffPanel(scope, compare, editor)]
+        # All that may fail to open has come before these, which start to scan.
         kinds = (
             OverviewPanel,
             TreePanel,
@@ -79,10 +79,8 @@ class CheckpointExplorer(View):
         self._timeline = self._first_timeline(scope)
         panels: list[Panel] = [kind(scope) for kind in kinds]
         panels.insert(1, self._timeline)
-        if other is not None:
-            panels.append(self._diff_panel(scope, other))
         picker = PickerPanel(scope, self._places, self._take, is_shown=not self._has_source)
-        super().__init__([*panels, editor, picker], **options)
+        super().__init__([*panels, *diff, editor, picker], **options)
         # Someone who opens an adapter with broken experts has come to see which.
         if (badge := self._panels["lora"].tab_badge()) and badge[1] == "error":
             self._header.tab = "lora"
@@ -141,7 +139,7 @@ class CheckpointExplorer(View):
                 self._editor.set_target(picked)
                 self._editor.generation += 1
             elif role == "compare":
-                self._put(self._diff_panel(self._scope, checkpoint))
+                self._put(DiffPanel(self._scope, picked, self._editor))
             else:
                 self._put(LoraPanel(self._scope, checkpoint, **self._panels["lora"].trait_values(sync=True)))
             self._names[role] = checkpoint.name
@@ -159,9 +157,6 @@ class CheckpointExplorer(View):
         self._scope.open(step)
         if other is not None:
             self._take("compare", other)
-
-    def _diff_panel(self, scope: Scope, other: Checkpoint) -> DiffPanel:
-        return DiffPanel(scope, other, lambda: self._editor.draft.converter)
 
 
 def _has_factors(frame: pd.DataFrame) -> bool:
