@@ -1,7 +1,7 @@
 """Running independent, picklable tasks on any executor."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor, as_completed
 from contextlib import ExitStack
 from typing import TypeVar
@@ -27,7 +27,7 @@ def thread_count() -> int:
 
 def run_tasks(
     work: Callable[[_Task], _Result], tasks: Sequence[_Task], executor: Executor | None = None
-) -> Iterator[tuple[int, _Result]]:
+) -> Generator[tuple[int, _Result], None, None]:
     """Yield each task's position and result as it finishes. Closing the iterator cancels those not yet started."""
     with ExitStack() as stack:
         executor = executor or stack.enter_context(Threads(thread_count(), "ckpt-widgets"))

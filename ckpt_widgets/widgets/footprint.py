@@ -1,5 +1,6 @@
-"""Sizes by module at each precision, and a what-if on pruning."""
+"""Sizes by module at each precision, a what-if on pruning, and the measured cost of quantizing."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -10,11 +11,14 @@ import traitlets
 
 from ckpt_widgets.analysis.footprint import BITS, PRECISIONS, WhatIf, footprint, telling_depth, what_if
 from ckpt_widgets.analysis.modules import in_module, max_depth
-from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.analysis.quantization_error import measure
+from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
+from ckpt_widgets.core.progress import progress_bar
 from ckpt_widgets.core.wording import format_bytes
-from ckpt_widgets.widgets.base import FIRST_PAGE, Page, Panel, View, answers, as_scope
+from ckpt_widgets.widgets.base import FIRST_PAGE, Page, View, answers, as_scope
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.static import table_html
+from ckpt_widgets.widgets.quantizing import QuantizingPanel
 
 _STATIC_ROWS = 10
 
@@ -37,7 +41,7 @@ class ModulesPage(Page[ModuleRow]):
     largest: float
 
 
-class FootprintPanel(Panel):
+class FootprintPanel(QuantizingPanel):
     """The module that is picked, here or in the tree, is the one to prune. So this view does not filter by it."""
 
     name, title = "footprint", "Footprint"
@@ -117,3 +121,20 @@ class Footprint(View):
         if module is not None and pruned is not None and not pruned.any():
             raise CheckpointError(f"{self.checkpoint.name} has no module {module!r}. Pick one from .frame.")
         return what_if(frame, self.prune if prune is None else prune, precision or self.precision, pruned)
+
+    def measure(self, scheme: str) -> pd.DataFrame:
+        """What `quantize SCHEME` costs each tensor: `rel_l2`, and `nbytes` with the scales. It reads every weight.
+
+        `scheme` is "int8", "float8" or "int4". A tensor that stays as it is has no error, and its stored size.
+        """
+        checkpoint = self.checkpoint
+        with progress_bar(f"Measuring {scheme}") as progress:
+            measurement = measure(checkpoint, scheme, progress)
+        if not measurement.table["is_quantized"].any():
+            message = f"No weight of {checkpoint.name} can be quantized, so every error is 0. {measurement.note}"
+            warnings.warn(message.strip(), CheckpointWarning, stacklevel=2)
+        with self._scope.batch():
+            if self.checkpoint is checkpoint:
+                self._panel.scheme = scheme
+                self._panel.remember(measurement)
+        return measurement.table[["rel_l2", "nbytes"]].copy()

@@ -22,6 +22,7 @@ import {
 } from "@kit";
 import type { ModuleRow } from "../messages/footprint.generated";
 import styles from "./footprint.css";
+import { Quantize } from "./quantize";
 
 const SIZES = [
   ["nbytes", "Stored"],
@@ -34,6 +35,7 @@ const PRECISIONS = [["stored", "As stored"], ...SIZES.slice(1)] as const;
 
 function Footprint() {
   const call = useCall();
+  const hasValues = useShell().source.connection !== "saved";
   const picked = useFilter<string>("module");
   const [depth, setDepth] = useSetting("footprint", "depth");
   const rows = useRows("footprint.rows");
@@ -83,6 +85,7 @@ function Footprint() {
           ]}
         />
       </Section>
+      {hasValues && <Quantize />}
     </div>
   );
 }

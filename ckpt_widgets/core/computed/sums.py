@@ -18,7 +18,8 @@ def weighted_sum(key: str, terms: Sequence[TensorRecord], weights: Sequence[floa
         wide = "complex128" if first.dtype == "complex128" else "complex64"
     else:
         wide = "float64" if first.dtype == "float64" else "float32"
-    return block_record(partial(_add, key, tuple(weights), wide), first.dtype, first.shape, terms, whole_axes=0)
+    compute, file = partial(_add, key, tuple(weights), wide), first.blob.name if first.blob else ""
+    return block_record(compute, first.dtype, first.shape, terms, whole_axes=0, file=file)
 
 
 def _add(key: str, weights: Sequence[float], wide: str, block: Block, *terms: TensorRecord) -> None:

@@ -64,7 +64,7 @@ def map_pieces(
     if progress:
         progress(0, total)
     results: dict[int, np.ndarray] = {}
-    with closing(run_tasks(work, batches, executor)) as finished:  # type: ignore[type-var]
+    with closing(run_tasks(work, batches, executor)) as finished:
         for position, rows in finished:
             results[position] = rows
             done += batch_sizes[position]

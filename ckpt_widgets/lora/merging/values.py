@@ -33,10 +33,11 @@ def wide_dtype(dtype: str) -> str:
 
 
 def merged_record(key: str, weight: TensorRecord, patches: Sequence[Patch], dtype: str) -> TensorRecord:
+    file = weight.blob.name if weight.blob else ""
     if not patches or not weight.numel:
-        return block_record(_convert, dtype, weight.shape, [weight], whole_axes=0)
-    parts = [_run_record(key, run, dtype) for run in _runs(weight, patches)]
-    return reshaped(parts[0] if len(parts) == 1 else concatenated(parts, 0), weight.shape)
+        return block_record(_convert, dtype, weight.shape, [weight], whole_axes=0, file=file)
+    parts = [_run_record(key, run, dtype, file) for run in _runs(weight, patches)]
+    return reshaped(parts[0] if len(parts) == 1 else concatenated(parts, 0, file=file), weight.shape)
 
 
 def merged_values(key: str, weight: TensorRecord, patches: Sequence[Patch], dtype: str) -> np.ndarray:
@@ -84,18 +85,20 @@ def _as_matrix(record: TensorRecord) -> TensorRecord:
     return reshaped(record, (record.shape[0], prod(record.shape[1:])))
 
 
-def _run_record(key: str | None, run: _Run, dtype: str) -> TensorRecord:
+def _run_record(key: str | None, run: _Run, dtype: str, file: str = "") -> TensorRecord:
     """Without a `key` to name, values that overflow are let through."""
     weight, patches = run
     if not patches:
-        return block_record(_convert, dtype, weight.shape, [weight], whole_axes=0)
+        return block_record(_convert, dtype, weight.shape, [weight], whole_axes=0, file=file)
     # DoRA on a transposed weight scales columns, and a column's length needs every row.
     needs_all = any(patch.magnitude is not None and patch.is_transposed for patch in patches)
     is_whole = needs_all or weight.numel <= _SMALL_ELEMENTS
     step = max(_SMALL_ELEMENTS // weight.shape[1], 1) if weight.dtype == "float64" else 1  # BLAS rounds by the cut
     factors = [each for patch in patches for each in (patch.left, patch.right, patch.magnitude) if each is not None]
     compute = partial(_merge, key, patches, is_whole)
-    return block_record(compute, dtype, weight.shape, [weight, *factors], whole_axes=2 if is_whole else 1, step=step)
+    return block_record(
+        compute, dtype, weight.shape, [weight, *factors], whole_axes=2 if is_whole else 1, step=step, file=file
+    )
 
 
 def _convert(block: Block, weight: TensorRecord) -> None:
