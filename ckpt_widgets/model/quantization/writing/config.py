@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.model.quantization.writing.encoding import CODES, Layout, encoder_of
-from ckpt_widgets.model.templates import fold
+from ckpt_widgets.model.templates import fold, split_expert
 from ckpt_widgets.model.words import split_leaf
 
 _FORMATS = {"int8": "int-quantized", "float8": "float-quantized", "int4": "pack-quantized"}
@@ -49,6 +49,21 @@ def quantization_config(tensors: Mapping[str, TensorRecord]) -> dict[str, Any] |
         },
         "ignore": [],
     }
+
+
+def loading_limit(tensors: Mapping[str, TensorRecord]) -> str:
+    """Why transformers may refuse this quantized model, if it may. It fuses the experts as it loads them."""
+    groups: set[_Group | None] = set()
+    for key, record in tensors.items():
+        if len(record.shape) == 2 and split_expert(key)[1] is not None:
+            encoder = encoder_of(record)
+            groups.add(_Group.of(encoder.layout) if encoder else None)
+    if not groups or (len(groups) == 1 and all(group and group.scheme == "int4" for group in groups)):
+        return ""
+    return (
+        "transformers 5 loads a quantized mixture of experts only if every expert is int4, in groups of one size, "
+        "and these are not. For transformers, use quantize int4 and keep no expert at full precision."
+    )
 
 
 def _targets(modules: list[str], siblings: Counter[str]) -> list[str]:
