@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from safetensors.torch import load_file
 
 import ckpt_widgets as cw
 from ckpt_widgets.assist.quantizing import quantizing_rules
+from ckpt_widgets.model.quantization.writing.config import loading_limit
 
 SCHEMES = ["int8", "float8", "int4"]
 USUAL_ERROR = {"int8": 0.008, "float8": 0.027, "int4": 0.11}  # on normal values
@@ -105,11 +107,21 @@ def test_a_plain_float8_cast_points_to_quantize():
         cw.Converter(layers()).state_dict(dtype="float8_e4m3fn")
 
 
+@pytest.mark.parametrize(("scheme", "is_limited"), [("int8", True), ("int4", False)])
+def test_experts_that_transformers_cannot_fuse_are_known(scheme, is_limited):
+    experts = {f"layers.0.experts.{n}.w1.weight": torch.randn(4, 128) for n in range(2)}
+    assert bool(loading_limit(cw.Converter(experts, rules=f"^ | quantize {scheme}").checkpoint().records)) == is_limited
+
+
 def assert_loads_as_our_dequantized_weights(source, rules, folder):
     from transformers import AutoModelForCausalLM
 
-    cw.Converter(source, rules=rules).export(folder / "packed", progress=False)
-    cw.Converter(folder / "packed", rules="^ | dequantize").export(folder / "plain", dtype="float32", progress=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", cw.CheckpointWarning)
+        cw.Converter(source, rules=rules).export(folder / "packed", progress=False)
+        cw.Converter(folder / "packed", rules="^ | dequantize").export(
+            folder / "plain", dtype="float32", progress=False
+        )
     assert json.loads((folder / "packed/config.json").read_text())["quantization_config"]["config_groups"]
     logits = []
     for name in ("packed", "plain"):
@@ -124,8 +136,9 @@ def assert_loads_as_our_dequantized_weights(source, rules, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", [*SCHEMES, "mixed"])
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize(
+    ("family", "scheme"), [*(("llama", each) for each in [*SCHEMES, "mixed"]), ("qwen3_moe", "int4")]
+)
 def test_transformers_loads_the_folder(tmp_path, family, scheme):
     from transformers import AutoConfig, AutoModelForCausalLM
 
