@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
     from ckpt_widgets.lora import lora_experts
     from ckpt_widgets.plan.hooks import DROP
+    from ckpt_widgets.runs import timeline
     from ckpt_widgets.verify.recording import record_outputs
     from ckpt_widgets.widgets.editor import KeyMappingEditor
     from ckpt_widgets.widgets.explorer import CheckpointExplorer
+    from ckpt_widgets.widgets.explorer.run import RunTimeline
     from ckpt_widgets.widgets.footprint import Footprint
     from ckpt_widgets.widgets.lora.widget import LoraExpertHeatmap
     from ckpt_widgets.widgets.overview import Overview
@@ -42,6 +44,7 @@ __all__ = [
     "MixModule",
     "Overview",
     "ParameterTree",
+    "RunTimeline",
     "ShapeHistogram",
     "WeightTrans",
     "check_dimensions",
@@ -54,6 +57,7 @@ __all__ = [
     "plots",
     "record_outputs",
     "samples",
+    "timeline",
     "torch_to_paddle",
 ]
 
@@ -71,6 +75,7 @@ _HOMES = {
     "MixModule": "bridges.mix_module",
     "Overview": "widgets.overview",
     "ParameterTree": "widgets.tree",
+    "RunTimeline": "widgets.explorer.run",
     "ShapeHistogram": "widgets.shapes",
     "WeightTrans": "bridges.weight_trans",
     "check_dimensions": "checks",
@@ -81,6 +86,7 @@ _HOMES = {
     "lora_experts": "lora",
     "paddle_to_torch": "bridges.presets",
     "record_outputs": "verify.recording",
+    "timeline": "runs",
     "torch_to_paddle": "bridges.presets",
 }
 

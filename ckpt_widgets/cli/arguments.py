@@ -22,7 +22,8 @@ def build_parser() -> ArgumentParser:
         else:
             command.add_argument("source", help=_SOURCE)
         command.add_argument("--group", help="a tensor collection other than the weights, such as ema")
-        command.add_argument("--join", type=int, metavar="AXIS", help="join a folder's rank pieces along this axis")
+        if name != "timeline":
+            command.add_argument("--join", type=int, metavar="AXIS", help="join a folder's rank pieces along this axis")
         choice = command.add_mutually_exclusive_group() if outputs else command
         for output in outputs:
             choice.add_argument(f"--{output}", action="store_true", help=f"print {output.upper()}")
@@ -50,6 +51,9 @@ def build_parser() -> ArgumentParser:
     diff.add_argument("--all", action="store_true", help="list equal tensors too")
     _add_rules(diff)
 
+    timeline = add("timeline", "timeline", "find where a folder of training steps went wrong", "json", "csv")
+    timeline.add_argument("--all", action="store_true", help="list sound rows too")
+
     suggest = add("suggest", "converting", "write rules that map the source onto a target", "json")
     suggest.add_argument("target", help=_SOURCE)
     suggest.add_argument("-o", "--output", type=Path, help="save the rules to this file")
@@ -63,6 +67,8 @@ def build_parser() -> ArgumentParser:
     convert.add_argument("--unexpected", choices=["drop", "keep"], help="allow keys that the target lacks")
     convert.add_argument("--dtype", help='cast floating tensors to this dtype, or to "target"')
     convert.add_argument("--max-shard-size", metavar="SIZE", help="such as 5GB")
+    convert.add_argument("--config", action="append", default=[], metavar="FIELD=VALUE", help="set it in config.json")
+    convert.add_argument("--whole", action="store_true", help="write the whole training checkpoint, in its nesting")
     convert.add_argument("--format", help="in place of the one that the suffix tells")
     convert.add_argument("--adapter", help="a LoRA adapter to merge in")
     convert.add_argument("--adapter-scale", type=float, help="in place of alpha / rank")

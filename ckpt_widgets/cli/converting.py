@@ -1,5 +1,6 @@
 """The commands that write rules or checkpoints: suggest, convert and combine."""
 
+import json
 import warnings
 from argparse import Namespace
 from collections.abc import Callable
@@ -49,6 +50,10 @@ def convert(options: Namespace) -> Outcome:
         return Outcome(lines, {"counts": counts}, plan.frame, FOUND if refused else OK)
     names = ("overwrite", "max_shard_size", "missing", "unexpected", "dtype", "format")
     chosen = {name: getattr(options, name) for name in names}
+    if options.config:
+        chosen["config"] = dict(map(_config_field, options.config))
+    if options.whole:
+        chosen["whole"] = True
     return reported(lambda: converter.export(options.destination, **chosen))
 
 
@@ -71,6 +76,17 @@ def _converter(options: Namespace, adapter: str | None = None, adapter_scale: fl
     for problem in source.problems:
         _warn(problem)
     return Converter(source, options.target, rules_of(options), adapter=adapter, adapter_scale=adapter_scale)
+
+
+def _config_field(text: str) -> tuple[str, object]:
+    """The value is JSON where it reads as that, and text otherwise."""
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise CheckpointError(f"--config {text} sets nothing. Write FIELD=VALUE, as in --config num_hidden_layers=6.")
+    try:
+        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return name, value
 
 
 def _folded(plan: Plan, statuses: tuple[str, ...]) -> pd.DataFrame:

@@ -17,6 +17,7 @@ from ckpt_widgets.core.progress import progress_bar
 from ckpt_widgets.core.scanning.scan import stats_frame
 from ckpt_widgets.core.wording import counted, format_bytes
 from ckpt_widgets.lora import Layout, fit_adapter, read_adapter, scan_experts
+from ckpt_widgets.model.problems import fatal_problems
 
 _METADATA_ROWS = 40
 
@@ -62,12 +63,14 @@ def check(options: Namespace) -> Outcome:
     with progress_bar("scanning") as progress:
         found = findings(checkpoint, progress=progress)
     misfits = check_dimensions(checkpoint).query("not ok")[["tensors", "message"]]
-    problems = [*checkpoint.problems, *(f"{key}: {text}".removeprefix(": ") for key, text in misfits.to_numpy())]
-    has_errors = (found["severity"] == "error").any() or checkpoint.files["error"].notna().any()
+    problems = list(checkpoint.problems)
+    problems += [f"{key}: {text}".removeprefix(": ") for key, text in misfits.to_numpy()]
+    is_broken = fatal_problems(checkpoint.records, checkpoint.contents) or checkpoint.files["error"].notna().any()
+    has_errors = is_broken or (found["severity"] == "error").any()
     fails = has_errors or (options.strict and (found["alarm"].any() or problems))
     summary = summarize_findings(found)
     if problems:
-        summary = f"{counted(len(problems), 'problem')} with the files or shapes. In the values: {summary}"
+        summary = f"{counted(len(problems), 'problem')} with the files or shapes. {summary}"
     lines = [*table(found[["severity", "key", "message"]]), *(f"problem: {each}" for each in problems), summary]
     return Outcome(lines, {"summary": summary, "problems": problems}, found, FOUND if fails else OK)
 
