@@ -8,6 +8,8 @@ import pandas as pd
 
 from ckpt_widgets.analysis.findings import Examination, examine, summarize_findings
 from ckpt_widgets.analysis.findings.finding import ERROR, KINDS
+from ckpt_widgets.analysis.findings.moments import optimizers_beside
+from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Page, Panel, Scope, Table, Tone, answers
 from ckpt_widgets.widgets.base.panel import Request
@@ -23,7 +25,7 @@ class FindingRow(TypedDict):
     severity: Severity
     message: str
     place: str  # of NaN or infinity, where the message does not say it all
-    is_tensor: bool  # of the open group, so that the inspector can show it
+    opens: str  # the tensor of the open group that it is about; empty if there is none
 
 
 class StatisticsRow(TypedDict):
@@ -56,6 +58,7 @@ class Verdict:
     sentence: str
     tone: Tone
     scanned: int
+    moments: int  # the entries of an optimizer that were scanned along
     unjudged: int
     kinds: list[FindingCount]
 
@@ -78,7 +81,7 @@ class HealthPanel(Panel):
 
     def checkpoint_changed(self) -> None:
         self._show(None)
-        if is_quick(self.scope.checkpoint):
+        if all(map(is_quick, self._groups())):
             self._start()
 
     def finish(self) -> None:
@@ -108,15 +111,16 @@ class HealthPanel(Panel):
 
     @answers
     def summary(self) -> HealthSummary:
-        checkpoint, verdict = self.scope.checkpoint, None
+        groups, verdict = self._groups(), None
         if result := self.result:
             kinds = [
                 FindingCount(str(finding), rows["label"].iloc[0], len(rows), rows["severity"].iloc[0])
                 for finding, rows in self._selected(self._rows, "finding").groupby("finding", sort=False)
             ]
             tone = self._badge[1] if self._badge else "ok"
-            verdict = Verdict(summarize_findings(self._rows), tone, len(result.stats), len(result.unjudged), kinds)
-        return HealthSummary(bytes_to_read(checkpoint), reads_unasked(checkpoint), self._stage, verdict)
+            counts = len(result.stats), len(result.parameters), len(result.unjudged)
+            verdict = Verdict(summarize_findings(self._rows), tone, *counts, kinds)
+        return HealthSummary(sum(map(bytes_to_read, groups)), all(map(reads_unasked, groups)), self._stage, verdict)
 
     @answers
     def rows(self, start: int, stop: int) -> Page[FindingRow]:
@@ -141,7 +145,8 @@ class HealthPanel(Panel):
     @answers
     def tensor(self, key: str) -> Table[FindingRow]:
         """For the inspector, which tells of NaN and infinity itself."""
-        return Table(FindingRow, self._rows[(self._rows["key"] == key) & ~self._rows["finding"].isin(["nan", "inf"])])
+        rows = self._rows[self._rows["opens"] == key]
+        return Table(FindingRow, rows[(rows["key"] != key) | ~rows["finding"].isin(["nan", "inf"])])
 
     @answers
     def pick(self, finding: str) -> None:
@@ -150,8 +155,11 @@ class HealthPanel(Panel):
         if self.result is None or (chosen and chosen.value == finding):
             self.scope.clear("finding")
         else:
-            keys = self._rows["key"][self._rows["finding"] == finding]
+            keys = self._rows["opens"][self._rows["finding"] == finding]
             self.scope.select("finding", f"finding: {KINDS[finding].label}", list(keys), finding)
+
+    def _groups(self) -> list[Checkpoint]:
+        return [self.scope.checkpoint, *optimizers_beside(self.scope.checkpoint)]
 
     def _start(self) -> None:
         checkpoint = self.scope.checkpoint
@@ -188,8 +196,9 @@ def _finding_rows(result: Examination | None, scope: Scope) -> pd.DataFrame:
         return pd.DataFrame(columns=["finding", "alarm", *FindingRow.__annotations__]).astype({"alarm": bool})
     found = result.findings
     places = (result.places.get(pair) for pair in zip(found["key"], found["finding"], strict=True))
+    tensors = (result.parameters.get(key, key) for key in found["key"])
     return found.assign(
         label=[KINDS[finding].label for finding in found["finding"]],
         place=[f"They are {place.full}." if place and place.full != place.short else "" for place in places],
-        is_tensor=found["key"].isin(scope.checkpoint.frame.index),
+        opens=[key if key in scope.checkpoint else "" for key in tensors],
     )

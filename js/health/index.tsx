@@ -64,8 +64,9 @@ function Health() {
       <Notice tone={verdict.tone}>
         {verdict.sentence}{" "}
         <span class="muted">
-          {counted(verdict.scanned, "tensor")} scanned.
-          {verdict.unjudged > 0 && ` The scale of ${formatInteger(verdict.unjudged)} was not judged.`}
+          {counted(verdict.scanned, "tensor")} scanned
+          {verdict.moments > 0 && `, and ${counted(verdict.moments, "entry", "entries")} of the optimizer`}.
+          {verdict.unjudged > 0 && ` The scale of ${counted(verdict.unjudged, "tensor")} was not judged.`}
         </span>
       </Notice>
       <div class="row wrap">
@@ -121,7 +122,7 @@ function Findings() {
       rows={useRows("health.rows")}
       rowHeight={42}
       height={336}
-      onSelect={showTensor && ((row) => row.is_tensor && showTensor(row.key))}
+      onSelect={showTensor && ((row) => row.opens && showTensor(row.opens))}
       empty="No findings among the selected tensors."
     />
   );
@@ -194,9 +195,10 @@ function InspectorSection({ tensorKey }: { tensorKey: string }) {
   return (
     <>
       {data
-        .filter(({ key }) => key === tensorKey)
-        .map(({ label, severity, message }) => (
-          <Notice key={label} tone={toneOf(severity)}>
+        .filter(({ opens }) => opens === tensorKey)
+        .map(({ key, label, severity, message }) => (
+          <Notice key={key + label} tone={toneOf(severity)}>
+            {key !== tensorKey && `${key}: `}
             {message}
           </Notice>
         ))}

@@ -12,7 +12,7 @@ export interface FindingRow {
   severity: "error" | "warning" | "note";
   message: string;
   place: string;
-  is_tensor: boolean;
+  opens: string;
 }
 
 export interface StatisticsRow {
@@ -38,6 +38,7 @@ export interface Verdict {
   sentence: string;
   tone: "error" | "warning" | "info" | "ok" | "neutral";
   scanned: number;
+  moments: number;
   unjudged: number;
   kinds: FindingCount[];
 }

@@ -257,3 +257,22 @@ def test_a_shard_that_does_not_open_is_an_error(tmp_path):
     frame = findings(tmp_path)
     assert set(zip(frame["finding"], frame["severity"], strict=True)) == {("absent", "error")}
     assert names["b.weight"] in " ".join(frame["message"])
+
+
+def test_the_optimizers_moments_are_judged_with_the_weights(tmp_path):
+    net = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 5))
+    optimizer = torch.optim.Adam(net.parameters())
+    net(torch.randn(2, 3)).sum().backward()
+    optimizer.step()
+    saved = {"model": net.state_dict(), "optimizer": optimizer.state_dict()}
+    assert alarms(saved) == []
+    optimizer.state[net[1].weight]["exp_avg"][1, 2] = torch.nan
+    optimizer.state[net[0].bias]["exp_avg_sq"][0] = -1
+    torch.save(saved, tmp_path / "last.pt")
+    assert alarms(tmp_path / "last.pt") == [
+        ("optimizer/state.2.exp_avg", "nan"),
+        ("optimizer/state.1.exp_avg_sq", "negative"),
+    ]
+    for group in (None, "optimizer"):
+        message = findings(cw.Checkpoint(tmp_path / "last.pt", group))["message"][0]
+        assert message == "1 of 20 values is NaN, at [1, 2]. It is the optimizer's state of 1.weight."

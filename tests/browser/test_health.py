@@ -122,7 +122,7 @@ def test_a_scaled_embedding_is_an_alarm_and_the_unjudged_are_listed(notebook, we
     more = {"embed.weight": torch.randn(20, 8) * 1e4, "head.bias": torch.randn(8)}
     _, panel = explore(notebook, "Health", saved("m.safetensors", weights | more))
     expect(panel.get_by_role("status")).to_contain_text("embed.weight is far off the usual scale.")
-    expect(panel.get_by_role("status")).to_contain_text("The scale of 1 was not judged.")
+    expect(panel.get_by_role("status")).to_contain_text("The scale of 1 tensor was not judged.")
     panel.get_by_role("button", name="Not judged").click()
     expect(rows(panel)).to_contain_text(["head.bias"])
 
@@ -134,6 +134,19 @@ def test_a_stale_config_and_an_unreadable_tensor_are_shown(notebook, weights, sa
     _, panel = explore(notebook, "Health", repr(str(tmp_path)))
     expect(panel.get_by_role("alert")).to_contain_text("config.json disagrees with the weights; ghost cannot be read.")
     expect(rows(panel)).to_contain_text(["num_hidden_layers is 6", "meta device"])
+
+
+def test_a_nan_in_the_optimizer_leads_to_its_parameter(notebook, saved):
+    net = torch.nn.Linear(3, 4)
+    optimizer = torch.optim.Adam(net.parameters())
+    net(torch.randn(2, 3)).sum().backward()
+    optimizer.step()
+    optimizer.state[net.weight]["exp_avg_sq"][1, 2] = torch.nan
+    run = {"model": net.state_dict(), "optimizer": optimizer.state_dict()}
+    widget, panel = explore(notebook, "Health", saved("last.pt", run))
+    expect(panel.get_by_role("alert")).to_contain_text("exp_avg_sq holds NaN. 2 tensors scanned, and 6 entries")
+    rows(panel).first.click()
+    expect(widget.get_by_role("group", name="Inspector")).to_contain_text("the optimizer's state of weight")
 
 
 def test_the_duplicate_check_has_a_progress_of_its_own(notebook, tmp_path):

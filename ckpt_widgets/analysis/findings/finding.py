@@ -17,6 +17,7 @@ class Wording(NamedTuple):
 KINDS = {
     "nan": Wording("NaN", "{} holds NaN", "{} tensors hold NaN"),
     "inf": Wording("Inf", "{} holds infinity", "{} tensors hold infinity"),
+    "negative": Wording("negative", "{} is negative", "{} second moments are negative"),
     "config": Wording("config", "{} disagrees with the weights", "{} fields of the config disagree with the weights"),
     "absent": Wording("absent", "{} is not whole", "{} parts of the checkpoint are absent"),
     "zero": Wording("all zero", "{} is all zero", "{} tensors are all zero"),
@@ -29,7 +30,7 @@ KINDS = {
 
 
 class Finding(NamedTuple):
-    key: str  # of a tensor, or the name of the file or folder that it is about
+    key: str  # a tensor's; "group/key" for an optimizer's entry beside the weights; or a file's name
     finding: str  # one of KINDS
     severity: str
     message: str
