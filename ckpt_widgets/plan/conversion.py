@@ -18,12 +18,14 @@ from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
 from ckpt_widgets.model.quantization.weight import is_essential
 from ckpt_widgets.model.quantization.writing.encoding import encoder_of
+from ckpt_widgets.model.saved_state import saved_state
 from ckpt_widgets.model.ties import differ
 from ckpt_widgets.plan.engine.building import Builder
+from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.engine.status import STATUSES
 from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.warning import warn_caller
-from ckpt_widgets.rules.ops.base import Dequantize, Op, dtype_named
+from ckpt_widgets.rules.ops.base import Dequantize, Join, Op, dtype_named
 from ckpt_widgets.rules.ops.numeric import Cast
 
 if TYPE_CHECKING:
@@ -63,7 +65,7 @@ class Conversion:
             warn_caller(message)
 
     def ops_of(self, key: str) -> tuple[Op, ...]:
-        """The ops and hooks on the way to a resulting key. Of joined parts, those of the part with the most."""
+        """The ops and hooks on the way to a resulting key. For a join, those of every part."""
         return self._ops.get(key, ())
 
     def repeat_on(self, tensors: Tensors) -> Tensors:
@@ -84,7 +86,7 @@ class Conversion:
         table, ids, keys = self._kept
         found: dict[str, tuple[Op, ...]] = {}
         for group, _, places in table.by_group(table.filled_from(ids)):
-            found |= dict.fromkeys((keys[place] for place in places), tuple(op for _, op in group.ops))
+            found |= dict.fromkeys((keys[place] for place in places), _every_op(group))
         return found
 
     def checkpoint(self) -> Checkpoint:
@@ -105,7 +107,8 @@ class Conversion:
                 continue
             with open_values(views[0][1][1]) as reader:  # so that the parts of a computed tensor compute it once
                 tensors |= {identity: to_torch(read_array(record, reader)) for identity, (_, record) in views}
-        return {key: tensors[record.identity or key] for key, record in self.records.items()}
+        state = saved_state(self.source, self.target, self.sources, takes_any_entry=False)
+        return state.state_dict({key: tensors[record.identity or key] for key, record in self.records.items()})
 
 
 class Options(NamedTuple):
@@ -148,6 +151,17 @@ def build_conversion(table: Table, options: Options, notices: list[str], unround
     found = [*_dtype_warnings(result, wanted), *_tie_warnings(result, table), *_scale_warnings(result)]
     result.warnings = [*notices, *result.warnings, *found]
     return result
+
+
+def _every_op(group: Group) -> tuple[Op, ...]:
+    """A group lists the ops of one part of a join, so those that only the other parts have are put first."""
+    own, others = [op for _, op in group.ops], dict[Op, None]()
+    waiting = [group] if any(isinstance(op, Join) for op in own) else []
+    while waiting:
+        part = waiting.pop()
+        others |= {op: None for _, op in part.ops if op not in own}
+        waiting += dict.fromkeys(part.origin.inputs) if part.origin else ()
+    return (*others, *own)
 
 
 def _check_choice(name: str, choice: object, choices: tuple[str, str]) -> None:
