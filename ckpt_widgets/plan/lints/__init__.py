@@ -1,7 +1,7 @@
 """Checks for faults that shapes cannot show."""
 
 from ckpt_widgets.plan.engine.table import Table
-from ckpt_widgets.plan.lints import layouts, order, rule_text, scales, values
+from ckpt_widgets.plan.lints import layouts, order, ranks, rule_text, scales, values
 from ckpt_widgets.plan.lints.base import Notice, results_of
 
 _CHECKS = (
@@ -12,6 +12,7 @@ _CHECKS = (
     layouts.transposed_twice,
     layouts.squares,
     layouts.fused_orders,
+    ranks.split_across_ranks,
     layouts.uneven_stacks,
     values.norm_offsets,
     values.integer_casts,

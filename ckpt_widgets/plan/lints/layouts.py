@@ -92,7 +92,8 @@ def fused_orders(table: Table, results: list[Result]) -> Iterator[Notice]:
             if isinstance(op, Split | Concat) and op.groups is None:
                 is_split = isinstance(op, Split)
                 name = source.labels[source.group_ids[group.order[0]]] if is_split else group.label(table.codes)
-                if fused_parts(name):
+                is_from_ranks = source.records[group.order[0]] in source.checkpoint.contents.joined
+                if fused_parts(name) and not (is_split and is_from_ranks):  # that has a lint of its own
                     found.setdefault((line, is_split), {})[group] = name
     rules = {step.rule.line: step.rule for step in table.steps}
     for (line, is_split), names in found.items():
