@@ -22,7 +22,7 @@ Loop = Callable[..., int]
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
-_COMPILING = threading.Lock()
+COMPILING = threading.Lock()  # LLVM is not safe on two threads at once
 
 
 class Code(ir.IRBuilder):  # type: ignore[misc]
@@ -132,7 +132,7 @@ def is_usable() -> bool:
 
 def compiled(write: Callable[..., Value], **settings: Hashable) -> Loop:
     """The function that `write(code, *arguments, **settings)` spells out. It takes and returns 64-bit integers."""
-    with _COMPILING:
+    with COMPILING:
         return _compile(write, **settings)[0]
 
 

@@ -1,11 +1,9 @@
 """`row_stats` as one pass of machine code, for the types that float32 holds exactly.
 
-The loop is `row_sums.ll`. LLVM compiles it in milliseconds, where starting numba takes longer than scanning a
-gigabyte. Its lanes are spelt out, so every processor adds in the same order and rounds alike.
+The loop is `row_sums.ll`.
 """
 
 import ctypes
-import threading
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
@@ -14,6 +12,7 @@ from string import Template
 import llvmlite.binding as llvm
 import numpy as np
 
+from ckpt_widgets.core.kernels.jit import COMPILING, load_assembly
 from ckpt_widgets.core.scanning.statistics import (
     FINITE,
     INF,
@@ -32,7 +31,6 @@ from ckpt_widgets.core.scanning.statistics import row_stats as plain_row_stats
 _LANES = 8
 _FAR_FROM_ZERO = 100  # mean² / variance, past which the variance is taken again, around the mean
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_int64)
-_COMPILING = threading.Lock()
 
 
 def compiled_row_stats(rows: np.ndarray) -> np.ndarray:
@@ -64,7 +62,7 @@ def _row_sums(rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
             padded[:, :width] = rows
         rows = padded
     rows, sums = np.ascontiguousarray(rows), np.empty((height, 7))
-    with _COMPILING:
+    with COMPILING:
         loop, table, _ = _compile(rows.dtype)
     loop(rows.ctypes.data, table.ctypes.data, origins.ctypes.data, sums.ctypes.data, height, width + padding)
     sums[:, 0] -= padding
@@ -74,8 +72,6 @@ def _row_sums(rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
 @cache
 def _compile(dtype: np.dtype) -> tuple[Callable[..., None], np.ndarray, object]:
     """The loop for one dtype, its table of values, and the engine that keeps its code alive."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features()
     stored, table = f"i{dtype.itemsize * 8}", np.empty(0, np.float32)
     if dtype == np.float32:
@@ -95,9 +91,5 @@ def _compile(dtype: np.dtype) -> tuple[Callable[..., None], np.ndarray, object]:
             %value = call <8 x float> @llvm.masked.gather.v8f32.v8p0(
                 <8 x ptr> %entries, i32 4, <8 x i1> splat (i1 true), <8 x float> poison)"""
     source = Template(files(__package__).joinpath("row_sums.ll").read_text()).substitute(stored=stored, decode=decode)
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=features.flatten(), jit=True
-    )
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
-    engine.finalize_object()
+    engine = load_assembly(source)
     return _SIGNATURE(engine.get_function_address("row_sums")), table, engine
