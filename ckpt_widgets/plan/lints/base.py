@@ -24,14 +24,6 @@ class Notice:
     fix: Proposal | None = None
     groups: tuple[Group, ...] = field(default=(), repr=False, compare=False)  # the rows whose hint repeats it
 
-    @property
-    def offer(self) -> str:  # until the editor has moved
-        return self.fix.text if self.fix else ""
-
-    @property
-    def replaces(self) -> bool:
-        return bool(self.fix and self.fix.replaces)
-
 
 class Result(NamedTuple):
     """A group that comes out of the plan, with the status and the target position (or -1) of its first row."""
