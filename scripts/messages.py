@@ -123,5 +123,5 @@ def file_of(panel: type[Panel]) -> Path:
 
 if __name__ == "__main__":
     for each in panels():
-        if each.name in sys.argv[1:] or (len(sys.argv) == 1 and file_of(each).exists()):
+        if each.name in sys.argv[1:] or len(sys.argv) == 1:
             file_of(each).write_text(generate(each), encoding="utf-8")

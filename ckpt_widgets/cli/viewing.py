@@ -19,7 +19,7 @@ from ckpt_widgets.cli.sources import rules_of, source_of
 from ckpt_widgets.cli.terminal import Outcome
 from ckpt_widgets.core.errors import CheckpointError, require
 from ckpt_widgets.formats.opening import locate
-from ckpt_widgets.rules.syntax import parse
+from ckpt_widgets.rules import parse
 from ckpt_widgets.widgets.explorer import CheckpointExplorer
 from ckpt_widgets.widgets.picker.places import Places
 

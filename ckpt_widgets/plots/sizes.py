@@ -8,10 +8,10 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from ckpt_widgets.analysis import footprint as footprints
-from ckpt_widgets.analysis import outline, summary
+from ckpt_widgets.analysis import summary
 from ckpt_widgets.analysis.modules import separator_of
 from ckpt_widgets.analysis.shapes import rank_shapes
-from ckpt_widgets.analysis.tree import Tree
+from ckpt_widgets.analysis.tree import Tree, outline
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import format_bytes, format_count
 from ckpt_widgets.plots.axes import BAR_COLOR, KIND_COLORS, as_label, axes_or_new, frame_of, ranked_axes

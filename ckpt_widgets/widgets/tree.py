@@ -9,8 +9,8 @@ import pandas as pd
 import traitlets
 
 from ckpt_widgets.analysis.modules import module_frame, separator_of
-from ckpt_widgets.analysis.outline import Address, Cell, Line, Outline, icicle, open_largest, open_like, open_to
 from ckpt_widgets.analysis.tree import Branches, Node, Tree
+from ckpt_widgets.analysis.tree.outline import Address, Cell, Line, Outline, icicle, open_largest, open_like, open_to
 from ckpt_widgets.core.errors import UnknownKeyError
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.wording import format_bytes

@@ -10,8 +10,6 @@ import {
   type ReplyOf,
   type RequestName,
   requestKey,
-  type UntypedName,
-  type UntypedPanel,
 } from "./source";
 
 export interface Query<T> {
@@ -39,10 +37,10 @@ type Given<P, Or = never> = Record<string, never> extends P ? [params?: P | Or] 
 type PagedName = { [Name in RequestName]: ReplyOf<Name> extends Page<unknown> ? Name : never }[RequestName];
 type RowOf<Name extends RequestName> = ReplyOf<Name> extends Page<infer Row> ? Row : never;
 
-interface Call {
-  <Name extends RequestName>(name: Name, ...params: Given<ParamsOf<Name>>): Promise<ReplyOf<Name> | undefined>;
-  <T = unknown>(name: UntypedName, params?: Params): Promise<T | undefined>;
-}
+type Call = <Name extends RequestName>(
+  name: Name,
+  ...params: Given<ParamsOf<Name>>
+) => Promise<ReplyOf<Name> | undefined>;
 
 const IDLE: JobStatus = { state: "idle", done: 0, total: 0, error: "" };
 const PAGE_STEP = 20;
@@ -57,7 +55,6 @@ export function useQuery<Name extends RequestName>(
   name: Name,
   ...params: Given<ParamsOf<Name>, null>
 ): Query<ReplyOf<Name>>;
-export function useQuery<T>(name: UntypedName, params?: Params | null): Query<T>;
 export function useQuery(name: string, params: Params | null = {}): Query<unknown> {
   return useAnswer(name, params);
 }
@@ -93,7 +90,6 @@ export function useRows<Name extends PagedName>(
   name: Name,
   ...params: Given<Omit<ParamsOf<Name>, "start" | "stop">>
 ): Rows<RowOf<Name>, ReplyOf<Name>>;
-export function useRows<Row, Extra = unknown>(name: UntypedName, params?: Params): Rows<Row, Extra>;
 export function useRows(name: string, params: object = {}): Rows<unknown> {
   const [span, setSpan] = useState({ start: 0, stop: PAGE_ROWS });
   const query = useAnswer<Page<unknown>>(name, { ...params, ...span });
@@ -133,7 +129,6 @@ export function useSetting<Panel extends PanelName, Name extends keyof KernelSet
   panel: Panel,
   name: Name,
 ): [KernelSettings[Panel][Name], (value: KernelSettings[Panel][Name]) => void];
-export function useSetting<T>(panel: UntypedPanel, name: string): [T, (value: T) => void];
 export function useSetting<T>(panel: string, name: string): [T, (value: T) => void] {
   const call = useRequest();
   const settled = usePanel(panel)?.settings[name] as T;
@@ -157,7 +152,7 @@ export function useSetting<T>(panel: string, name: string): [T, (value: T) => vo
 export type Job = JobStatus & { cancel(): void };
 
 /** A background job of a panel. The data source polls while any is running. */
-export function useJob(panel: PanelName | UntypedPanel, name: string): Job {
+export function useJob(panel: PanelName, name: string): Job {
   const call = useRequest();
   return { ...(usePanel(panel)?.jobs[name] ?? IDLE), cancel: () => call(`${panel}.cancel_job`, { name }) };
 }

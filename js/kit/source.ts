@@ -7,9 +7,6 @@ export type RequestName = keyof KernelRequests;
 export type ParamsOf<Name extends RequestName> = KernelRequests[Name]["params"];
 export type ReplyOf<Name extends RequestName> = KernelRequests[Name]["reply"];
 export type PanelName = keyof KernelSettings;
-/** The panels that have no generated types. */
-export type UntypedPanel = Exclude<"editor" | "diff" | "health" | "footprint" | "lora", PanelName>;
-export type UntypedName = `${UntypedPanel}.${string}`;
 
 export type Params = Record<string, unknown>;
 export type Tone = NonNullable<PanelState["badge"]>[1];

@@ -16,14 +16,25 @@ export function shapes(tensors: Tensor[], rankBy: unknown) {
   }));
 }
 
-export function moduleOf(key: string, depth: number, separator: string): string {
+function moduleOf(key: string, depth: number, separator: string): string {
   return key.split(separator).slice(0, -1).slice(0, depth).join(separator) || key;
 }
 
 export function modules(tensors: Tensor[], depth: number, separator: string) {
-  const sizes = (params: number) => Object.entries(BITS).map(([name, bits]) => [name, Math.ceil((params * bits) / 8)]);
-  return ranked(tensors, ({ key }) => moduleOf(key, depth, separator), "params")
-    .map((group) => ({ ...group, module: group.name, ...(Object.fromEntries(sizes(group.params)) as object) }))
+  const paths = [...new Set(tensors.map(({ key }) => moduleOf(key, depth, separator)))].map((name) =>
+    name.split(separator),
+  );
+  const parents = new Set(
+    paths.flatMap((path) => path.slice(1).map((_, last) => path.slice(0, last + 1).join(separator))),
+  );
+  // A tensor beside submodules stands for itself, so that a name has one size at every depth.
+  const nameOf = ({ key }: Tensor) =>
+    parents.has(moduleOf(key, depth, separator)) ? key : moduleOf(key, depth, separator);
+  return ranked(tensors, nameOf, "params")
+    .map((group) => {
+      const [fp32, fp16, int8, int4] = Object.values(BITS).map((bits) => Math.ceil((group.params * bits) / 8));
+      return { ...group, module: group.name, fp32, fp16, int8, int4 };
+    })
     .sort((a, b) => b.params - a.params || naturally(a.name, b.name));
 }
 

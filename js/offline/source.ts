@@ -7,12 +7,11 @@ import {
   type Reply,
   type ReplyOf,
   type RequestName,
-  type UntypedName,
   type ViewState,
 } from "@kit";
 import { decode, type Recording, replayer } from "../shell/wire";
 import { SavedOutline } from "./outline";
-import { breakdown, estimate, moduleOf, modules, shapes } from "./sizes";
+import { breakdown, estimate, modules, shapes } from "./sizes";
 import { countOnce, matcher, sum, type Tensor } from "./tensors";
 
 export interface Saved {
@@ -25,7 +24,6 @@ export interface Saved {
 type Span = { start: number; stop: number };
 type Queries = { [Name in RequestName]?: (params: ParamsOf<Name>) => ReplyOf<Name> | undefined };
 type Actions = { [Name in RequestName]?: (params: ParamsOf<Name>) => void };
-type Untyped = Record<UntypedName, (params: never) => unknown>;
 type Filter = { label: string; value: unknown; keeps(tensor: Tensor): boolean };
 
 const NEEDS_KERNEL = "A saved page cannot work this out. Open the checkpoint in a notebook.";
@@ -88,25 +86,25 @@ export class SavedSource implements DataSource {
     return () => this.listeners.delete(listener);
   }
 
-  private readonly queries: Queries & Untyped = {
+  private readonly queries: Queries = {
     "overview.summary": () => ({
-      ...this.saved<ReplyOf<"overview.summary">>("overview.summary"),
+      ...this.saved("overview.summary"),
       kind: breakdown(this.selection("kind"), "kind"),
       dtype: breakdown(this.selection("dtype"), "dtype"),
     }),
-    "shapes.rows": (span: Span) => {
+    "shapes.rows": (span) => {
       const rows = shapes(this.selection("shape"), this.settings("shapes").rank_by);
       return { ...page(rows, span), largest: rows[0]?.share };
     },
-    "footprint.rows": (span: Span) => {
+    "footprint.rows": (span) => {
       const rows = modules(this.selection("module"), this.depth(), this.separator);
-      return { ...this.saved<object>("footprint.rows"), ...page(rows, span), largest: rows[0]?.share };
+      return { ...this.saved("footprint.rows"), ...page(rows, span), largest: rows[0]?.share };
     },
     "footprint.estimate": () => {
       const { prune, precision } = this.settings("footprint");
       return estimate(this.selection("module"), this.selection(), prune as number, precision as string);
     },
-    "tree.rows": (span: Span) => {
+    "tree.rows": (span) => {
       const { sort_by, descending } = this.settings("tree");
       const shown = this.selection("module");
       const lines = this.outline.lines(this.isNarrowed() ? shown : null, sort_by as string, descending as boolean);
@@ -118,7 +116,7 @@ export class SavedSource implements DataSource {
     "inspector.facts": ({ key }) => this.byKey.get(key),
   };
 
-  private readonly actions: Actions & Untyped = {
+  private readonly actions: Actions = {
     "header.search": ({ text, mode = "auto" }) => {
       const matches = matcher(text.trim(), mode, [...this.byKey.keys()]);
       if (text.trim())
@@ -132,9 +130,8 @@ export class SavedSource implements DataSource {
     "header.clear": ({ facets }) => {
       for (const facet of facets.length ? facets : this.filters.keys()) this.filters.delete(facet);
     },
-    "footprint.pick": ({ module }: { module: string }) => {
-      const depth = this.depth();
-      this.pickModule(module, ({ key }) => moduleOf(key, depth, this.separator) === module);
+    "footprint.pick": ({ module }) => {
+      this.pickModule(module, ({ key }) => key === module || key.startsWith(module + this.separator));
     },
     "tree.sort": ({ by, descending }) => Object.assign(this.settings("tree"), { sort_by: by, descending }),
     "tree.expand": ({ everything }) => this.outline.expand(everything),
@@ -168,8 +165,8 @@ export class SavedSource implements DataSource {
     return { value: { ...table, ...page(rows, params as Span) } };
   }
 
-  private saved<T>(name: string): T {
-    return this.replay(name, {})?.value as T;
+  private saved<Name extends RequestName>(name: Name): ReplyOf<Name> {
+    return this.replay(name, {})?.value as ReplyOf<Name>;
   }
 
   private settings(panel: string): Params {
@@ -177,7 +174,7 @@ export class SavedSource implements DataSource {
   }
 
   private depth(): number {
-    return (this.settings("footprint").depth as number | null) ?? this.saved<{ depth: number }>("footprint.rows").depth;
+    return (this.settings("footprint").depth as number | null) ?? this.saved("footprint.rows").depth;
   }
 
   private selection(ignored?: string): Tensor[] {

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckpt_widgets import Checkpoint
-from ckpt_widgets.analysis.outline import Outline, icicle, open_largest, open_to
 from ckpt_widgets.analysis.tree import Tree
+from ckpt_widgets.analysis.tree.outline import Outline, icicle, open_largest, open_to
 from tests.toy_model import NBYTES, toy_model
 
 

@@ -19,7 +19,7 @@ class Rows(Page[Row]):
     spans: list[tuple[int, float]]
 
 
-@pytest.mark.parametrize("panel", [each for each in panels() if file_of(each).exists()], ids=lambda panel: panel.name)
+@pytest.mark.parametrize("panel", list(panels()), ids=lambda panel: panel.name)
 def test_the_typescript_types_are_current(panel):
     assert file_of(panel).read_text("utf-8") == generate(panel), f"Run: python scripts/messages.py {panel.name}"
 

@@ -4,7 +4,7 @@ from ckpt_widgets.widgets.base.jobs import Job
 from ckpt_widgets.widgets.base.panel import Panel, answers
 from ckpt_widgets.widgets.base.scope import Badge, Scope
 from ckpt_widgets.widgets.base.view import View, as_scope
-from ckpt_widgets.widgets.base.wire import FIRST_PAGE, Page, Table, Tone, page
+from ckpt_widgets.widgets.base.wire import FIRST_PAGE, Page, Table, Tone
 
 __all__ = [
     "FIRST_PAGE",
@@ -18,5 +18,4 @@ __all__ = [
     "View",
     "answers",
     "as_scope",
-    "page",
 ]

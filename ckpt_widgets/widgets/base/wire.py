@@ -41,11 +41,6 @@ class Page(Generic[Row]):
         return cls(len(frame), start, Table(row, frame.iloc[start:stop]), **more)
 
 
-def page(frame: pd.DataFrame, start: int, stop: int) -> dict[str, Any]:
-    """The reply that `useRows` expects."""
-    return {"total": len(frame), "start": start, "rows": frame.iloc[start:stop]}
-
-
 def encode(value: Any, buffers: list[bytes]) -> Any:
     """`value` in JSON's terms. The bytes of its arrays are appended to `buffers`."""
     if isinstance(value, np.generic):
@@ -62,9 +57,6 @@ def encode(value: Any, buffers: list[bytes]) -> Any:
         table = value.frame.reset_index(drop=value.frame.index.name in value.frame.columns)
         names = get_type_hints(value.row) if len(table) else ()
         return {"$rows": len(table), "columns": {name: _encode_column(table[name], buffers) for name in names}}
-    if isinstance(value, pd.DataFrame):
-        table = value if value.index.names == [None] else value.reset_index(drop=value.index.name in value.columns)
-        return {"$rows": len(table), "columns": {str(name): _encode_column(table[name], buffers) for name in table}}
     if isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
         # float64 holds any byte count exactly, and spares the browser BigInt.
         array = value if value.dtype.name in _SENT_AS_THEY_ARE else value.astype(np.float64)

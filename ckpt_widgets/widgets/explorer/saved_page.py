@@ -9,8 +9,6 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from ckpt_widgets.analysis.modules import separator_of
 from ckpt_widgets.analysis.summary import mask_rows
 from ckpt_widgets.core.columns import number_values
@@ -109,7 +107,7 @@ def _tensors(view: View) -> dict[str, Any]:
         "true_shape": [weight.shape if (weight := checkpoint.quantized.get(key)) else None for key in checkpoint],
     }
     codes, distinct = number_values(zip(*columns.values(), strict=True))
-    facts = pd.DataFrame(distinct, columns=list(columns), dtype=object)
+    facts = [dict(zip(columns, row, strict=True)) for row in distinct]
     return encode(
         {"keys": frame.index, "codes": codes.tolist(), "facts": facts, "separator": separator_of(frame.index)}, []
     )

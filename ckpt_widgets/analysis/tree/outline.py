@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ckpt_widgets.analysis.tree import Branches, Node, Tree
+from ckpt_widgets.analysis.tree.nodes import Branches, Node, Tree
 
 Address = tuple[int, ...]  # a child's index at each level, which no sorting changes
 
