@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ckpt_widgets.checks import check_dimensions
     from ckpt_widgets.converter import Converter
     from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
+    from ckpt_widgets.loading import load
     from ckpt_widgets.lora import lora_experts
     from ckpt_widgets.plan.hooks import DROP
     from ckpt_widgets.runs import timeline
@@ -52,6 +53,7 @@ __all__ = [
     "diff",
     "findings",
     "layout_frame",
+    "load",
     "lora_experts",
     "paddle_to_torch",
     "plots",
@@ -83,6 +85,7 @@ _HOMES = {
     "diff": "analysis.diff",
     "findings": "analysis.findings",
     "layout_frame": "analysis.layout",
+    "load": "loading",
     "lora_experts": "lora",
     "paddle_to_torch": "bridges.presets",
     "record_outputs": "verify.recording",
