@@ -20,9 +20,9 @@ from ckpt_widgets.core.record import Encoding, TensorRecord
 from ckpt_widgets.core.strides import Index, Shape
 from ckpt_widgets.core.values import check_readable, gather
 
-BLOCK_ELEMENTS = 2**19
+BLOCK_ELEMENTS = 2**20  # fits the last level of cache, and dwarfs the cost of the Python around it
 # A few rows of a transposed input draw on all of its bytes, so its blocks are larger: each costs a pass.
-STRIP_BYTES = 32 * 2**20
+STRIP_BYTES = 64 * 2**20
 _MOST_OPEN = 16  # readers on one thread, each of which may hold a file
 _MOST_OPEN_UNSEEKABLE = 64  # closing one of these throws work away
 
@@ -153,7 +153,10 @@ class BlockBlob(Blob):
         axis = next((axis for axis in range(last_axis) if prod(shape[axis + 1 :]) <= elements // 8), last_axis)
         row, step = max(prod(shape[axis + 1 :]), 1), self.step if axis == last_axis else 1
         most = max(elements // row // step, 1) * step
-        return _Grid(axis, shape[axis], row, most if elements > BLOCK_ELEMENTS else step, most)
+        if elements > BLOCK_ELEMENTS:  # strips of like size, each computed whole
+            count = -(-shape[axis] // most)
+            step = most = -(-shape[axis] // (count * step)) * step
+        return _Grid(axis, shape[axis], row, step, most)
 
     def _block_elements(self) -> int:
         reordered = [strides.reordered_elements(each.shape, each.stride) for each in self.inputs if each.stride]
@@ -161,8 +164,8 @@ class BlockBlob(Blob):
         if not total:
             return BLOCK_ELEMENTS
         itemsize = max(ITEMSIZE[self.dtype], *(ITEMSIZE[each.dtype] for each in self.inputs))
-        is_vast = max(reordered) * itemsize > 4 * STRIP_BYTES
-        return min(total, (2 * STRIP_BYTES if is_vast else STRIP_BYTES) // itemsize)
+        needs_passes = max(reordered) * itemsize > STRIP_BYTES // 2
+        return min(total, (STRIP_BYTES if needs_passes else STRIP_BYTES // 2) // itemsize)
 
     def spans(self, start: int, stop: int) -> Iterator[Span]:
         """The blocks that cover the elements from `start` to `stop`."""
@@ -292,7 +295,7 @@ class Readers:
     def _make_room(self) -> None:
         held = 0
         for blob, reader in reversed(list(self._open.items())):
-            if isinstance(reader, _BlockReader) and (held := held + reader.held.size) > 2 * STRIP_BYTES:
+            if isinstance(reader, _BlockReader) and (held := held + reader.held.size) > STRIP_BYTES:
                 del self._open[blob]
         seekable = [blob for blob in self._open if blob.is_seekable]
         if len(seekable) >= _MOST_OPEN:

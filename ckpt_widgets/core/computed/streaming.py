@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt_widgets.core.computed.blocks import BLOCK_ELEMENTS, BlockBlob, Readers
+from ckpt_widgets.core.computed.blocks import BlockBlob, Readers
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.tasks import thread_count
 
 MEMORY_BYTES = 196 * 2**20  # for all the chunks that are under way
-_CHUNK_BYTES = 2 * 2**20
+THREAD_BYTES = 20 * 2**20  # about what a thread holds for blocks of the usual size
+_CHUNK_BYTES = 4 * 2**20
 _MOST_QUEUED = 256
 
 
@@ -43,7 +44,8 @@ def computed_chunks(record: TensorRecord, *, ahead: bool) -> Iterator[Chunk]:
 
 class _Started(NamedTuple):
     chunk: Chunk
-    filled: "Future[np.ndarray] | None"
+    filled: "Future[np.ndarray] | None" = None
+    memory: int = 0
 
 
 class Stream:
@@ -63,15 +65,15 @@ class Stream:
         for chunk in chunks:
             while queue and (
                 not running
-                or running > 2 * self._threads
+                or running > self._threads + 2
                 or memory + chunk.memory > MEMORY_BYTES
                 or len(queue) >= _MOST_QUEUED
             ):
                 first = queue.popleft()
                 yield from self._finish(first)
-                memory, running = memory - first.chunk.memory, running - bool(first.filled)
+                memory, running = memory - first.memory, running - bool(first.filled)
             queue.append(self._start(chunk, MEMORY_BYTES - memory))
-            memory, running = memory + chunk.memory, running + bool(chunk.memory)
+            memory, running = memory + queue[-1].memory, running + bool(chunk.memory)
         while queue:
             yield from self._finish(queue.popleft())
 
@@ -84,10 +86,11 @@ class Stream:
 
     def _start(self, chunk: Chunk, room: int) -> _Started:
         if not chunk.memory:
-            return _Started(chunk, None)
+            return _Started(chunk)
         self._pool = self._pool or ThreadPoolExecutor(self._threads, "ckpt-widgets-blocks")
-        buffer = self._buffer(chunk.record.nbytes, room - chunk.memory)
-        return _Started(chunk, self._pool.submit(self._fill_on_a_thread, chunk, buffer))
+        held = chunk.memory - chunk.record.nbytes
+        buffer = self._buffer(chunk.record.nbytes, room - held)
+        return _Started(chunk, self._pool.submit(self._fill_on_a_thread, chunk, buffer), buffer.size + held)
 
     def _finish(self, started: _Started) -> Iterator[memoryview]:
         record = started.chunk.record
@@ -106,19 +109,21 @@ class Stream:
         try:
             return _fill(readers, chunk.record, buffer)
         finally:
-            if chunk.memory > 32 * BLOCK_ELEMENTS:
+            if chunk.memory > THREAD_BYTES:
                 readers.close()  # or each idle thread would hold a large block
             self._idle.append(readers)
 
     def _buffer(self, nbytes: int, room: int) -> np.ndarray:
-        """A spare buffer of about that size, since new memory is slow. Other spares go if they outgrow `room`."""
+        """A spare buffer if one fits, since new memory is slow. Spares go where they and it would outgrow `room`."""
         size = max(nbytes, _CHUNK_BYTES)
-        for number in reversed(range(len(self._spare))):
-            if size <= self._spare[number].size <= size * 5 // 4:
-                return self._spare.pop(number)
-        while self._spare and sum(each.size for each in self._spare) > room:
+        fitting = [number for number, spare in enumerate(self._spare) if size <= spare.size <= min(4 * size, room)]
+        buffer = (
+            self._spare.pop(min(reversed(fitting), key=lambda number: self._spare[number].size)) if fitting else None
+        )
+        taken = size if buffer is None else buffer.size
+        while self._spare and taken + sum(spare.size for spare in self._spare) > room:
             del self._spare[0]
-        return np.empty(size, np.uint8)
+        return np.empty(size, np.uint8) if buffer is None else buffer
 
 
 def _fill(readers: Readers, record: TensorRecord, buffer: np.ndarray) -> np.ndarray:

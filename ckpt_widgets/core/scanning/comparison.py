@@ -27,7 +27,7 @@ ROUNDED = 15
 TO_OTHER_DTYPE, TO_BFLOAT16, TO_FLOAT16 = 1, 2, 4
 _NOTHING = np.array([0, 0, 0, 0, 0, 0, 0, -np.inf, np.inf, -np.inf, np.inf, np.inf, -np.inf, 0, 0, 7])
 
-_BLOCK_BYTES = 2 * 2**20
+_BLOCK_BYTES = 4 * 2**20
 _STRIDED_BLOCK_BYTES = 8 * 2**20  # a strided block is read along with the gaps in it, so fewer blocks read less
 _SAMPLE = 16  # values that rule out an offset or a factor for nearly every changed tensor
 

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from ckpt_widgets.core import strides
 from ckpt_widgets.core.blobs import ArrayBlob, Blob, ComputedBlob, Reader
 from ckpt_widgets.core.computed.blocks import BLOCK_ELEMENTS, STRIP_BYTES, BlockBlob, in_c_order
-from ckpt_widgets.core.computed.streaming import MEMORY_BYTES, Chunk, Stream, computed_chunks
+from ckpt_widgets.core.computed.streaming import MEMORY_BYTES, THREAD_BYTES, Chunk, Stream, computed_chunks
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.tasks import thread_count
 from ckpt_widgets.formats.files.archive import MemberBlob
 from ckpt_widgets.formats.files.derived_blobs import DecodedBlob, JoinedBlob
 from ckpt_widgets.formats.files.location import FileBlob
@@ -137,8 +138,9 @@ def bytes_held(record: TensorRecord) -> int:
     if blob is None:
         return 0
     whole = sum(2 * each.size for each in blob.sources() if isinstance(each, ComputedBlob))
-    has_strips = isinstance(blob, BlockBlob) and blob.grain > 4 * BLOCK_ELEMENTS
-    return whole + (MEMORY_BYTES if has_strips else 0)
+    if not isinstance(blob, BlockBlob) or record.nbytes < _WORTH_A_THREAD:
+        return whole
+    return whole + (MEMORY_BYTES if blob.grain > 4 * BLOCK_ELEMENTS else thread_count() * THREAD_BYTES)
 
 
 def _join_neighbours(records: Iterable[TensorRecord]) -> Iterator[TensorRecord]:
