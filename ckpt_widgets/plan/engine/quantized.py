@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from msgspec.structs import replace
 
-from ckpt_widgets.model.quantization.weight import is_essential as is_essential
+from ckpt_widgets.model.quantization.weight import is_essential
 from ckpt_widgets.plan.engine.groups import PLAIN, Group, Origin
 from ckpt_widgets.plan.engine.matching import Hit, fault_on
 from ckpt_widgets.plan.engine.sides import Side
