@@ -64,17 +64,20 @@ def locate(source: str | bytes | os.PathLike[str]) -> Location:
 
 
 def _open_file(location: Location, typed: Any, join: Join | None) -> Contents:
-    notice = "" if location.is_remote else unfinished_commit(Path(str(location.parent)))
+    def notice() -> str:
+        return "" if location.is_remote else unfinished_commit(Path(str(location.parent)))
+
     try:
         if not location.is_file():
             raise _absent(location, typed)
         contents = _read_index(location, join)
     except CheckpointError as error:
-        if notice:
-            raise CheckpointError(f"{error} {notice}") from error
+        if unfinished := notice():
+            raise CheckpointError(f"{error} {unfinished}") from error
         raise
-    if notice:
-        contents.problems.append(notice)
+    # A lone file is whole whatever became of the others; one that goes with a config or an index may not be.
+    if contents.folder is not None and (unfinished := notice()):
+        contents.note_absent(location.parent.name, unfinished)
     return contents
 
 

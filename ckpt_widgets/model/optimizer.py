@@ -25,6 +25,7 @@ from ckpt_widgets.model.ties import shared_storage
 UNKNOWN = "unknown"
 
 _DEEPEST_OPTIMIZER = 4
+_MOST_COMPARISONS = 2_000_000
 _BUFFERS = ("running_mean", "running_var", "inv_freq", "masked_bias")
 _COPY_GROUP = re.compile(r"ema|swa|[./]|^checkpoint", re.IGNORECASE)
 _FACTORED = (("exp_avg_sq_row", "exp_avg_sq_col"), ("row_var", "col_var"))  # Adafactor's
@@ -151,6 +152,8 @@ def _shape_of(state: Mapping[Any, TensorRecord], known: set[Shape]) -> Shape | N
 
 def _match_in_order(groups: list[dict[Any, Shape | None]], candidates: _Shapes) -> dict[Any, str]:
     """A parameter is settled if the earliest and the latest reading of its group agree on it."""
+    if len(groups) * len(candidates) > _MOST_COMPARISONS:
+        return _match_by_shape(groups, candidates)
     found: dict[Any, str] = {}
     count = -1
     while count < len(found):  # what one group has settled is ruled out for the others

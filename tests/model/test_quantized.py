@@ -143,6 +143,13 @@ ROTATION = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
     [
         ({"fc.weight": FLOAT8, "fc.dequant_factor": ONE}, {}, "with dequant_factor"),
         ({"fc.kernel": FLOAT8.view(torch.int8), "fc.kernel_scales": ONE}, {}, "int8 values with scales"),
+        ({"fc.weight": FLOAT8, "fc.gain": ONE}, {}, "with gain"),
+        ({"fc.quant_weight": FLOAT8, "fc.scale": ONE}, {}, "with scale"),
+        (
+            {"fc.W_q": FLOAT8.view(torch.uint8)} | {f"fc.{name}": ONE.clone() for name in ["zero", *"abcdefghi"]},
+            {},
+            "with zero",
+        ),
         ({"fc.weight": FLOAT8}, {"quant_method": "fp8"}, "no scales"),
         (SCALED | {"fc.pre_quant_scale": torch.ones(64)}, {}, "fc.pre_quant_scale does to it"),
         (SCALED | {"fc.weight_perm": torch.arange(64)}, {}, "fc.weight_perm does to it"),

@@ -54,6 +54,8 @@ _LIKE_A_SCALE = re.compile(
     r"scal(e|ing)|_scalar|zero|absmax|amax|quant|shift|codebook|centroid|alpha$|(^|[._])(zp|lut|s|sf|scb|su|sv|g_idx)($|[._])",
     re.IGNORECASE,
 )
+_A_HELPER = re.compile(r"scale|zero|absmax|codebook|g_idx|lut$", re.IGNORECASE)
+_LIKE_A_WEIGHT = re.compile(r"weight|kernel|codes|^w(_|$)", re.IGNORECASE)
 _NO_WEIGHT = re.compile(r"mask|ind(ex|ices)|ids?$|idx|bias|position|state|count|shape", re.IGNORECASE)
 _MOST_IN_A_LAYER = 8
 _PACKED_NAMES = ("qweight", "weight_packed")
@@ -148,25 +150,23 @@ def _checked(layer: Layer, scheme: Scheme, weight: Quantized, siblings: _Sibling
 
 def _unknown_packing(layer: Layer, siblings: _Siblings) -> Quantized | None:
     """A narrow matrix beside something like a scale, or in a model that says it is quantized."""
-    is_number_like = layer.record.dtype.startswith(("float", "int8"))
-    is_named_weight = "weight" in layer.key.rpartition(".")[2] or layer.module.endswith(("weight", "weight._data"))
-    if (len(layer.record.shape) < 2 and not is_named_weight) or _LIKE_A_SCALE.search(
-        _PACKED_ENDING.sub("", layer.leaf)
-    ):
+    record, stem = layer.record, _PACKED_ENDING.sub("", layer.key)
+    is_named_weight = bool(_LIKE_A_WEIGHT.search(stem.rpartition(".")[2])) or layer.module.endswith("weight")
+    if _A_HELPER.search(layer.leaf) or (len(record.shape) < 2 and not is_named_weight):
         return None
-    if not is_number_like and not is_named_weight and _NO_WEIGHT.search(layer.leaf):
+    if not is_named_weight and not record.dtype.startswith(("float", "int8")) and _NO_WEIGHT.search(layer.leaf):
         return None
-    stem = _PACKED_ENDING.sub("", layer.key)
-    helpers = _scale_like(siblings.named_after(stem))
-    # Where a module has many tensors, nothing tells whose its scales are.
-    is_alone = len(siblings.in_module(layer.module)) <= _MOST_IN_A_LAYER
-    may_be_scaled = not helpers and (is_alone or is_named_weight or layer.record.dtype.startswith("float"))
-    in_module = siblings.scales_in(layer.module) if may_be_scaled else {}
-    is_declared = layer.leaf in _PACKED_NAMES or (is_named_weight and bool(layer.settings.method))
-    if not (helpers or in_module or is_declared):
+    helpers, beside = _scale_like(siblings.named_after(stem)), siblings.in_module(layer.module)
+    # Among many unrelated tensors, a scale says nothing about this one.
+    if not helpers and (len(beside) <= _MOST_IN_A_LAYER or (is_named_weight and layer.module)):
+        helpers = siblings.scales_in(layer.module)
+    if not helpers and layer.leaf in ("weight", "kernel") and layer.module:  # a plain layer has a bias and no more
+        wide = (name for name, key in beside.items() if not layer.tensors[key].dtype.startswith(_NARROW_DTYPES))
+        helpers = {name: beside[name] for name in wide if not _HARMLESS.search(name)}
+    is_declared = layer.leaf in _PACKED_NAMES or (layer.settings.method and len(record.shape) > 1)
+    if not helpers and not is_declared:
         return None
-    helpers |= in_module if is_alone else {}
-    cause = f"no known scheme has {layer.record.dtype} values with {listed(helpers or in_module) or 'no scales'}"
+    cause = f"no known scheme has {record.dtype} values with {listed(helpers) or 'no scales'}"
     return _refused(layer.key, Quantized("packed", helpers, None, plain_key=layer.key), cause)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, TypeGuard
 
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.model.quantization.settings import Settings
@@ -26,7 +26,7 @@ def stated_blocks(settings: Settings) -> tuple[Shape, ...]:
     return tuple(tuple(block) for block in blocks if is_block(block))
 
 
-def is_block(block: Any) -> bool:
+def is_block(block: Any) -> TypeGuard[list[int]]:
     return isinstance(block, list) and bool(block) and all(type(size) is int and size > 0 for size in block)
 
 

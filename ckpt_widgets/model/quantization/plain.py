@@ -15,7 +15,16 @@ Tensors = Mapping[str, TensorRecord]
 
 _MARKERS = ("scaled_fp8", DESCRIPTOR)
 # Of a quantized cache, or of activations beside a weight that is not quantized.
-_RUN_TIME_SCALES = ("k_scale", "v_scale", "kv_scale", "k_zero_point", "v_zero_point", "input_scale", "output_scale")
+_RUN_TIME_SCALES = (
+    "qscale_act",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+    "k_zero_point",
+    "v_zero_point",
+    "input_scale",
+    "output_scale",
+)
 _TORCHAO_INDEX = "tensor_names"
 
 

@@ -11,10 +11,10 @@ from ckpt_widgets.plan.engine.groups import PLAIN, Group, Origin
 from ckpt_widgets.plan.engine.matching import Hit, fault_on
 from ckpt_widgets.plan.engine.sides import Side
 from ckpt_widgets.plan.hooks import Fault
+from ckpt_widgets.rules.compiled import CompiledRule
 from ckpt_widgets.rules.ops.base import Dequantize, OpError, Spec, TensorOp
 from ckpt_widgets.rules.ops.numeric import Elementwise
 from ckpt_widgets.rules.ops.parts import Concat
-from ckpt_widgets.rules.syntax import Rule
 
 _ONE_BLOCK = (128, 128)  # such a weight has one scale even where scales are for blocks
 
@@ -27,7 +27,7 @@ def check_op(group: Group, op: TensorOp) -> None:
         )
 
 
-def dequantize(hits: list[Hit], rest: list[Group], rule: Rule, source: Side) -> tuple[list[Hit], list[Group]]:
+def dequantize(hits: list[Hit], rest: list[Group], rule: CompiledRule, source: Side) -> tuple[list[Hit], list[Group]]:
     """The hits with their weights dequantized, and both lists without the helpers that went into them."""
     changed_helpers = np.zeros(len(source.keys), bool)
     for group in [*rest, *(hit.group for hit in hits)]:
@@ -58,7 +58,7 @@ def _obstacle(group: Group, source: Side, has_changed_helpers: bool) -> str:
     return next((weight.refusal for weight in weights if weight.refusal), "")
 
 
-def _dequantized(group: Group, helpers: np.ndarray, rule: Rule, source: Side) -> Group:
+def _dequantized(group: Group, helpers: np.ndarray, rule: CompiledRule, source: Side) -> Group:
     result = group.after(Dequantize(), Spec(group.role.dense_shape or (), "float32"), rule.line)
     inputs = (group, *[_every_key(len(source.keys))] * helpers.shape[1])
     origin = Origin(inputs, np.column_stack([np.arange(group.count), helpers]), Dequantize())

@@ -107,12 +107,10 @@ def _decode(cover: Shape, rotation_size: int | None, parts: Parts) -> TensorReco
 def _rotate(size: int, block: Block, values: TensorRecord) -> np.ndarray:
     """The rotation is a Kronecker power of one 4 x 4 matrix, and undoes itself. Each factor acts on one digit."""
     groups = block.read(values, block.index).reshape(-1, *[4] * _ROTATION_SIZES[size])
-    return reduce(_rotate_first_digit, range(_ROTATION_SIZES[size]), groups).reshape(block.out.shape)
-
-
-def _rotate_first_digit(groups: np.ndarray, _: int) -> np.ndarray:
-    """It comes out as the last, so that a round of all digits restores their order."""
-    return sum(groups[:, digit, ..., None] * _HADAMARD[digit] for digit in range(4))
+    for _ in range(_ROTATION_SIZES[size]):
+        # The first digit comes out as the last, so that a round of all digits restores their order.
+        groups = reduce(np.add, (groups[:, digit, ..., None] * _HADAMARD[digit] for digit in range(4)))
+    return groups.reshape(block.out.shape)
 
 
 def _decode_mxfp8(parts: Parts) -> TensorRecord:

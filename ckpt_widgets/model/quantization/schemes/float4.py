@@ -59,7 +59,7 @@ def decoder(layer: Layer, weight: Quantized) -> Decoder:
     else:
         layer.helper(weight, "scale", dtype="float8_e4m3fn")
         require(layer.helper(weight, roles[1], dtype="real").numel == 1, "it has several global scales")
-    return partial(_decode, weight.shape, roles[0], group)
+    return partial(_decode, shape, roles[0], group)
 
 
 def _decode(shape: tuple[int, ...], role: str, group: int, parts: Parts) -> TensorRecord:

@@ -45,6 +45,8 @@ def decoder(layer: Layer, weight: Quantized) -> Decoder:
     require(is_real(scales.dtype), f"its scales are {scales.dtype}")
     # Such bytes may well be pairs of 4-bit numbers.
     require(record.dtype != "int8" or not scales.dtype.startswith("float8"), f"int8 has {scales.dtype} scales")
+    is_either_way = len(scales.shape) == 1 and scales.numel > 1 and record.shape == scales.shape * 2
+    require(not is_either_way or record.backend in ("torch", "numpy"), "its scales may be for its rows or its columns")
     if settings.method == "compressed-tensors":
         require(settings.text("format") in _FORMATS, f"the config's format is {settings.text('format')!r:.60}")
         kind = "int" if record.dtype == "int8" else "float"
@@ -70,7 +72,7 @@ def _torchao_blocks(layer: Layer, weight: Quantized, scales: TensorRecord) -> tu
     if stated:
         require(stated.get("_type") in _TORCHAO_TYPES, f"torchao's {stated.get('_type')!s:.60} is not known")
         block = stated["_data"].get("block_size") if isinstance(stated.get("_data"), dict) else None
-        return (tuple(block or ()),) if is_block(block) else ()
+        return (tuple(block),) if is_block(block) else ()
     require(scales.dtype != EXPONENT, "nothing says how its scales are ordered")
     if "zero_point" in weight.helpers:
         layer.helper(weight, "zero_point", dtype="int")
