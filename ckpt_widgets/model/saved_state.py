@@ -5,6 +5,7 @@ Layers read both as they load. Without its version, a sparse convolution permute
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy as shallow_copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -102,7 +103,7 @@ def replace_tensors(node: Any, key: str, value_for: Callable[[str, TensorRecord]
     if isinstance(node, TensorRecord):
         return value_for(key, node)
     if isinstance(node, dict):
-        copy = node.copy()
+        copy = shallow_copy(node)  # with its `_metadata`
         for name, item in node.items():
             copy[name] = replace_tensors(item, f"{key}.{name}", value_for)
         return copy

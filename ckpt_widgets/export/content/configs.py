@@ -50,7 +50,7 @@ def fit_config(part: Part, edit: ConfigEdit, request: Request, *, is_dequantized
     tensors, was_tied = part.tensors, config_ties_head(described)
     _follow_quantization(edit, part, described, is_dequantized=is_dequantized)
     if made := quantization_config(part.tensors):
-        if Config(edit.values).quantization:
+        if described.quantized and not is_dequantized:
             edit.doubt(["quantization_config"], "it describes the newly quantized weights, and not the source's own")
         edit.set(("quantization_config",), made)
     else:

@@ -24,7 +24,7 @@ from ckpt_widgets.model.config_fit.head import untied_tensors
 from ckpt_widgets.model.folders import PLAIN, diffusers, kind_of_folder, modules_of, peft
 from ckpt_widgets.model.folders.kind import FolderKind
 from ckpt_widgets.model.quantization.plain import SETTINGS_FILES
-from ckpt_widgets.model.quantization.writing.config import quantization_config
+from ckpt_widgets.model.quantization.writing.config import loading_limit, quantization_config
 
 
 class FolderPlanner:
@@ -181,8 +181,10 @@ class FolderPlanner:
             fitted = replace(fitted, tensors=untied_tensors(fitted.tensors, edit.values))
         report_config(fitted, edit, ledger)
         self._store(name, edit)
-        if not edit.values and quantization_config(part.tensors):
-            ledger.warn(f"There is no {name} to say how the weights were quantized, so transformers cannot load them.")
+        if quantization_config(part.tensors):
+            unsaid = f"There is no {name} to say how the weights were quantized, so transformers cannot load them."
+            if problem := loading_limit(part.tensors) if edit.values else unsaid:
+                ledger.warn(problem)
         if self._is_dequantized or request.adapter is not None:
             settings = [part.file(file) for file in SETTINGS_FILES]
             self._withdraw(settings, "no weight is quantized any more")

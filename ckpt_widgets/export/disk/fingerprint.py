@@ -6,10 +6,10 @@ from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
-import ckpt_widgets
 from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import iter_blocks
+from ckpt_widgets.core.version import __version__
 from ckpt_widgets.formats.in_memory import StorageBlob
 from ckpt_widgets.formats.remote.ranged import RemoteBlob
 from ckpt_widgets.formats.writers.writer import Payload, Writer
@@ -40,9 +40,7 @@ class Fingerprints:
                 (key, record.blob and self._of_blob(record.blob), _all_but_blob(record))
                 for key, record in payload.tensors.items()
             ]
-            return self._digest(
-                (ckpt_widgets.__version__, writer.name, payload.meta, payload.nest, payload.tree, tensors)
-            )
+            return self._digest((__version__, writer.name, payload.meta, payload.nest, payload.tree, tensors))
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError):
             return None
 

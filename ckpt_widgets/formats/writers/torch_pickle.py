@@ -72,7 +72,7 @@ class _Speller:
         elif isinstance(node, Storage):
             self._tensor(node.as_record())
         elif isinstance(node, Window | Latin1Text):  # bytes that opening has skipped
-            self.parts.append(push_plain(_read(node) if isinstance(node, Window) else _read(node.text).decode()))
+            self.parts.append(push_plain(_read(node.measured if isinstance(node, Latin1Text) else node)))
         else:
             self._live(node)
 

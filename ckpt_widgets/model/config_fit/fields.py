@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.model.config import EXPERTS, HEADS, KEY_HEADS, LAYERS, VOCABULARY, Config
+from ckpt_widgets.model.quantization.plain import helper_keys
+from ckpt_widgets.model.quantization.weight import Quantized
 from ckpt_widgets.model.templates import fold_all
 
 FieldPath = tuple[Any, ...]  # names of sections, the field's name and, in a list, a position
@@ -55,7 +57,8 @@ _AXES = [
 ]
 # What the keys of a section's model contain, where that is not just the section's name.
 _TOWER_WORDS = {"vision": "vis|image_enc|vit\\b", "audio": "audio|speech", "encoder": "^encoder", "decoder": "^decoder"}
-_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
+TIMM_ARGUMENTS = "model_args"
+_MAIN_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", TIMM_ARGUMENTS)
 
 
 @dataclass
@@ -101,8 +104,11 @@ class Shapes:
         return dict(stacks)
 
 
-def shapes_of(records: Tensors, packed: Container[str]) -> Shapes:
-    return Shapes({key: None if key in packed else record.shape for key, record in records.items()})
+def shapes_of(records: Tensors, packed: Mapping[str, Quantized]) -> Shapes:
+    """A packed weight stands under its plain model's key, and without its scales."""
+    hidden = {*packed, *helper_keys(packed)}
+    plain = {key: record.shape for key, record in records.items() if key not in hidden}
+    return Shapes({**plain, **{weight.plain_key or key: None for key, weight in packed.items()}})
 
 
 def dotted(path: FieldPath) -> str:
@@ -118,13 +124,15 @@ def sections(config: Mapping[str, Any], path: FieldPath = ()) -> Iterator[tuple[
 
 
 def is_section(name: str, value: Any) -> bool:
-    return isinstance(value, Mapping) and ("model_type" in value or name.endswith("_config")) and "quant" not in name
+    if not isinstance(value, Mapping) or "quant" in name:
+        return False
+    return "model_type" in value or name.endswith("_config") or name == TIMM_ARGUMENTS
 
 
 def measure(config: Mapping[str, Any], shapes: Shapes) -> dict[FieldPath, Size]:
     """Every field that we know, with what the tensors say of it."""
     found = list(sections(config))
-    towers = {path: _tower_word(path[-1]) for path, _ in found if path and path[-1] not in _TEXT_SECTIONS}
+    towers = {path: _tower_word(path[-1]) for path, _ in found if path and path[-1] not in _MAIN_SECTIONS}
     sizes = {}
     for path, section in found:
 

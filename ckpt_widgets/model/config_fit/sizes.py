@@ -11,7 +11,16 @@ from ckpt_widgets.core.keys import format_ranges
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.model.config import HEADS, KEY_HEADS, VOCABULARY
 from ckpt_widgets.model.config_fit.edit import ConfigEdit
-from ckpt_widgets.model.config_fit.fields import LABELS, POSITIONS, Shapes, Size, dotted, measure, sections
+from ckpt_widgets.model.config_fit.fields import (
+    LABELS,
+    POSITIONS,
+    TIMM_ARGUMENTS,
+    Shapes,
+    Size,
+    dotted,
+    measure,
+    sections,
+)
 from ckpt_widgets.model.templates import fold
 
 Sources = Mapping[str, tuple[str, ...]]  # each key, to the keys that it was made of
@@ -23,6 +32,8 @@ _NAMES_LAYERS = re.compile(
 )
 _COUNTS_LAYERS = re.compile(r"(^n_|^num_|coder_)\w*layers$")
 _IS_A_SIZE = re.compile(r"size|dim|channels|width|^d_|^n_|^num_|rank|length|positions|buckets")
+_MAY_COUNT = re.compile(r"layer(?!_norm)|depth|block|stage")
+_TAKES_DEPTH = re.compile(r"(test_)?(vit|deit3?|beit(v2)?|eva(02)?|flexivit)(_|$)")  # among timm's architectures
 _ROWS_BEFORE_POSITIONS = (0, 1, 2)
 
 
@@ -40,6 +51,8 @@ def follow_sizes(edit: ConfigEdit, before: Shapes, after: Shapes, sources: Sourc
             resized.append((size.stated, value))
         if size.is_count and size.path[-1] == size.name and "expert" not in size.name:
             _follow_layers(edit, size, after, sources)
+    counted = {place for size in old.values() for place, found in size.found.items() if found == {size.stated}}
+    _explain_stacks(edit, before, after, counted)
     _explain_shapes(edit, before, after, sources, resized)
 
 
@@ -147,6 +160,27 @@ def _layer_origins(size: Size, after: Shapes, sources: Sources) -> list[int] | N
     return [origins[number] for number in sorted(origins)]
 
 
+def _explain_stacks(edit: ConfigEdit, before: Shapes, after: Shapes, counted: set[str]) -> None:
+    """A list of modules that no known field counts, and whose length has changed."""
+    architecture = str(edit.values.get("architecture", ""))
+    for stack, numbers in after.stacks.items():
+        old = before.stacks.get(stack, numbers)
+        if numbers == old or stack in counted or any(stack.startswith(f"{outer}.") for outer in counted):
+            continue
+        if stack == "blocks" and _TAKES_DEPTH.match(architecture) and max(numbers) < len(numbers):
+            edit.set((TIMM_ARGUMENTS,), {**(edit.values.get(TIMM_ARGUMENTS) or {}), "depth": len(numbers)})
+            continue
+        names = [
+            dotted((*path, name))
+            for path, section in sections(edit.values)
+            for name, value in section.items()
+            if _MAY_COUNT.search(name) and (value == len(old) or isinstance(value, list))
+        ]
+        reason = f"{stack} has {format_ranges(numbers)} now, and had {format_ranges(old)}"
+        edit.doubt(["architecture", TIMM_ARGUMENTS] if architecture else names, reason)
+        return
+
+
 def _explain_shapes(
     edit: ConfigEdit, before: Shapes, after: Shapes, sources: Sources, resized: list[tuple[int, int]]
 ) -> None:
@@ -176,4 +210,7 @@ def _explain_shapes(
             equal += [path for path in numbers if path[-1] in (*HEADS, *KEY_HEADS, "head_dim", "d_kv")]
         if doubted.isdisjoint(names := list(dict.fromkeys(map(dotted, equal)))):
             templates = listed(dict.fromkeys(map(fold, keys)))
-            edit.doubt(names, f"an axis of {templates} went from {old:,} to {new:,}")
+            edit.doubt(
+                names or [name for name in ("architecture",) if name in edit.values],
+                f"an axis of {templates} went from {old:,} to {new:,}",
+            )
