@@ -18,7 +18,7 @@ from ckpt_widgets.formats.writers.writer import Writer
 _INDEX = ".index.json"
 # Any other ending may be part of a folder's name, as in "llama-3.1".
 _OTHER_FILE_SUFFIXES = (
-    *(".gguf", ".ggml", ".onnx", ".h5", ".hdf5", ".keras", ".msgpack", ".npy", ".pkl", ".pickle", ".pdopt"),
+    *(".gguf", ".ggml", ".onnx", ".h5", ".hdf5", ".keras", ".npy", ".pkl", ".pickle", ".pdopt"),
     *(".pb", ".tflite", ".json", ".txt", ".csv", ".dat", ".zip", ".tar", ".gz", ".zst"),
 )
 
@@ -151,8 +151,8 @@ def _folder(place: Path, writer: Writer, suffixes: Iterable[str]) -> Destination
         )
     if not place.exists() and get_close_matches(place.suffix.lower(), [".safetensors"], cutoff=0.85):
         raise CheckpointError(f"{place} ends in {place.suffix}. Did you mean .safetensors?")
-    stem, suffix = os.path.splitext(writer.folder_file or f"model{writer.suffixes[0]}")
-    return Destination(Path(os.path.realpath(place)), stem, suffix, writer, True, True)
+    stem, dot, suffix = (writer.folder_file or f"model{writer.suffixes[0]}").partition(".")
+    return Destination(Path(os.path.realpath(place)), stem, dot + suffix, writer, True, True)
 
 
 def _writer_named(name: str) -> Writer:

@@ -43,14 +43,22 @@ def plan_weights(
     apart = {*state.origins.values(), *state.objects}
     meta = carried_metadata({name: value for name, value in own_meta.items() if name not in apart}, request)
     _enter_metadata(meta, request, writer, ledger)
-    payloads = []
+    nest, payloads = request.nest or _flax_collection(request, writer), []
     for shard in shards:
         # Each tie is stated as safetensors' own `save_model` states it, in the file that holds the first key.
         ties = {key: first for key, first in stated.items() if first in shard and key not in meta}
         shared = shared_storage(shard) if writer.keeps_ties else {}
         tree = state.state_dict(shard) if state.versions or state.entries else None
-        payloads.append(Payload(shard, meta | ties if writer.keeps_meta else {}, request.nest, shared, tree))
+        payloads.append(Payload(shard, meta | ties if writer.keeps_meta else {}, nest, shared, tree))
     return WeightFiles(destination, payloads)
+
+
+def _flax_collection(request: Request, writer: Writer) -> tuple[str, ...]:
+    """Linen's variables open on their `params`, and must go back into it."""
+    model = request.source if request.target is None else request.target
+    if writer.name != "flax" or model is None or model.group != "params":
+        return ()
+    return () if all(key.startswith("params.") for key in request.tensors) else ("params",)
 
 
 def _shards(tensors: Tensors, shared: Mapping[str, str], max_shard_size: int | str | None) -> list[Tensors]:

@@ -1,6 +1,6 @@
 """The formats that export. A new one is a `Writer` and one row here."""
 
-from ckpt_widgets.formats.writers import npz
+from ckpt_widgets.formats.writers import flax, keras, npz
 from ckpt_widgets.formats.writers import paddle as paddle_writer
 from ckpt_widgets.formats.writers import safetensors as safetensors_writer
 from ckpt_widgets.formats.writers import torch as torch_writer
@@ -14,4 +14,6 @@ WRITERS: list[Writer] = [
     paddle_writer.OPTIMIZER,
     paddle_writer.MIXED,
     npz.WRITER,
+    keras.WRITER,
+    flax.WRITER,
 ]
