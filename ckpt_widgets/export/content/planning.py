@@ -10,10 +10,11 @@ from ckpt_widgets.export.content import dequantized
 from ckpt_widgets.export.content.companions import enter_files, is_one_file, open_side
 from ckpt_widgets.export.content.folder import FolderPlanner
 from ckpt_widgets.export.content.metadata import stated_elsewhere
-from ckpt_widgets.export.content.payloads import plan_weights
+from ckpt_widgets.export.content.payloads import check_tensors, plan_weights
 from ckpt_widgets.export.destination import Destination
 from ckpt_widgets.export.ledger import Ledger
 from ckpt_widgets.export.request import Output, Request
+from ckpt_widgets.export.whole.files import WholeCheckpoint
 from ckpt_widgets.model.quantization.plain import plain_metadata
 from ckpt_widgets.model.quantization.writing.config import quantization_config
 
@@ -25,14 +26,25 @@ def plan_output(request: Request, destination: Destination, ledger: Ledger) -> O
     if is_dequantized := dequantized.is_dequantized(request):
         tensors = dequantized.without_markers(tensors, request, ledger)
         request = _without_quantization_metadata(request, ledger)
-    if destination.is_folder:
-        return FolderPlanner(request, destination, ledger, is_dequantized=is_dequantized).plan(tensors)
+    whole = WholeCheckpoint(request, source, ledger) if request.whole and source is not None else None
+    if destination.is_folder and not (whole and whole.is_nested):
+        output = FolderPlanner(request, destination, ledger, is_dequantized=is_dequantized).plan(tensors)
+        if whole:
+            whole.rewrite_run_files(output, destination)
+        return output
     if request.conversion is not None and request.conversion.transformed and quantization_config(tensors):
         ledger.note("A file does not say how its weights were quantized. For transformers, export a model's folder.")
     if source is not None and not is_one_file(source):
         side = open_side("source", source, destination.path)
         enter_files(side, ledger)
         ledger.files.leave(side.listing.files, "only a folder takes them")
+    if whole and whole.is_nested:
+        check_tensors(tensors, destination)
+        return Output([whole.as_file(destination)])
+    if whole and (others := list(ledger.groups.left)):
+        raise CheckpointError(
+            f"{destination.path} is one file, and cannot hold the run's {listed(others)} too. Export to a folder."
+        )
     return Output([plan_weights(tensors, source.meta if source else {}, request, destination, ledger)])
 
 
