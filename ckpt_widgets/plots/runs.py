@@ -46,7 +46,7 @@ def timeline(run: Any, *, metric: Metric = "change", rows: Rows = "modules", ax:
         if len(across):
             ax.scatter(across, down, 36, color, marker=marker, label=flag, edgecolors="white", linewidths=0.5)
     if picture.sums.flag.any():
-        ax.legend(loc="upper left", fontsize="small")
+        ax.legend(loc="upper right", bbox_to_anchor=(1, -0.05), ncols=len(_MARKS), frameon=False, fontsize="small")
     numbers = [step.number for step in history.steps]
     for axis, labels, most in ((ax.xaxis, numbers, _MOST_STEP_LABELS), (ax.yaxis, picture.labels, _MOST_LABELS)):
         every = -(-len(labels) // most)

@@ -36,6 +36,7 @@ class TensorFacts:
     has_values: bool
     native_name: str | None
     true_shape: tuple[int, ...] | None
+    parameter: str | None = None  # for an optimizer's entry
 
 
 @dataclass

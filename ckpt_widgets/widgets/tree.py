@@ -40,6 +40,7 @@ class TreeRow:
     params: int
     nbytes: int
     badges: list[tuple[str, Tone, int]]
+    parameter: str  # for an optimizer's entries
     # These are set for tensors, folded or not.
     shape: tuple[int, ...] | None = None
     dtype: str = ""
@@ -284,6 +285,7 @@ def describe_line(line: Line, badges: list[tuple[Badge, np.ndarray]]) -> TreeRow
         params=tree.params[node.rows].sum(),
         nbytes=tree.nbytes[node.rows].sum(),
         badges=[(badge.label, badge.tone, int(count)) for badge, count in counts if count],
+        parameter=node.parameter,
         **details,
     )
 

@@ -13,7 +13,7 @@ const RAMPS = {
 };
 const STEPS: Record<string, Cell> = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 const GAPS_FROM_PIXELS = 9;
-const RING_PIXELS = 5;
+const RING_PIXELS = 6;
 const MOST_RINGS = 64;
 
 interface HeatmapProps {
@@ -155,13 +155,19 @@ function ringBadCells(canvas: HTMLCanvasElement, { values, rows, columns, paint 
     if (!Number.isFinite(values[index]) && !paint?.(index) && bad.push(index) > MOST_RINGS) return;
   }
   const context = canvas.getContext("2d") as CanvasRenderingContext2D;
-  context.lineWidth = 1.5 * devicePixelRatio;
   for (const index of bad) {
     const x = (((index % columns) + 0.5) * canvas.width) / columns;
     const y = ((Math.floor(index / columns) + 0.5) * canvas.height) / rows;
-    context.strokeStyle = token(canvas, Number.isNaN(values[index]) ? "--nan" : "--inf");
     context.beginPath();
     context.arc(x, y, RING_PIXELS * devicePixelRatio, 0, 2 * Math.PI);
-    context.stroke();
+    // On a wider dark ring, which sets it off from any colour of the scale.
+    for (const [color, pixels] of [
+      ["#000000", 4],
+      [token(canvas, Number.isNaN(values[index]) ? "--nan" : "--inf"), 2],
+    ] as const) {
+      context.strokeStyle = color;
+      context.lineWidth = pixels * devicePixelRatio;
+      context.stroke();
+    }
   }
 }

@@ -16,6 +16,7 @@ export interface TensorFacts {
   has_values: boolean;
   native_name: string | null;
   true_shape: number[] | null;
+  parameter: string | null;
 }
 
 export interface Distribution {

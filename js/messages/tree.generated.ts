@@ -37,6 +37,7 @@ export interface TreeRow {
   params: number;
   nbytes: number;
   badges: ([string, "error" | "warning" | "info" | "ok" | "neutral", number])[];
+  parameter: string;
   shape: number[] | null;
   dtype: string;
   kind: string;

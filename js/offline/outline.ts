@@ -67,6 +67,7 @@ export class SavedOutline {
         label: tensor.key,
         path: tensor.key,
         example: tensor.key,
+        parameter: tensor.parameter ?? "",
         badges: this.badges.get(tensor.key) ?? [],
       }))
       .sort((a, b) => naturally(a.key, b.key))

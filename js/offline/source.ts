@@ -118,9 +118,16 @@ export class SavedSource implements DataSource {
 
   private readonly actions: Actions = {
     "header.search": ({ text, mode = "auto" }) => {
-      const matches = matcher(text.trim(), mode, [...this.byKey.keys()]);
+      const matches = matcher(text.trim(), mode, [
+        ...this.byKey.keys(),
+        ...this.tensors.flatMap(({ parameter }) => parameter ?? []),
+      ]);
       if (text.trim())
-        this.filters.set("search", { label: text, value: { text, mode }, keeps: ({ key }) => matches(key) });
+        this.filters.set("search", {
+          label: text,
+          value: { text, mode },
+          keeps: ({ key, parameter }) => matches(key) || Boolean(parameter && matches(parameter)),
+        });
       else this.filters.delete("search");
     },
     "header.pick": ({ column, value }) => {

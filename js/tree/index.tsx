@@ -159,6 +159,11 @@ function Name({ row, withShape, onToggle }: { row: TreeRow; withShape: boolean; 
         {row.label}
       </span>
       {copies > 1 && <Badge tone={row.repeats > 1 ? "info" : "neutral"}>×{formatInteger(copies)}</Badge>}
+      {row.parameter && (
+        <span class="mono muted clip tree-parameter" title={row.parameter}>
+          {row.parameter}
+        </span>
+      )}
       {row.tied_to && <Badge title={`Tied to ${row.tied_to}`}>tied</Badge>}
       {row.quantization && <Badge>{row.quantization}</Badge>}
       {row.helper_of && <Badge title={`Part of ${row.helper_of}`}>helper</Badge>}

@@ -64,6 +64,7 @@ export function Inspector({ tensorKey: key }: { tensorKey: string }) {
         </span>
       </>,
     ],
+    ["Parameter", facts.parameter && <code>{facts.parameter}</code>],
     ["File", facts.file],
     ["Name", facts.native_name],
     ["Tied to", facts.tied_to && link(facts.tied_to)],

@@ -242,3 +242,18 @@ def test_gpt2_says_how_much_is_masks(notebook):
     row(widget, "ln_1").hover()
     widget.get_by_role("button", name="Copy the first").click()
     assert notebook.page.evaluate("navigator.clipboard.readText()").startswith("h.0.ln_1")
+
+
+def test_an_optimizers_entries_show_their_parameters(notebook, tmp_path):
+    model = torch.nn.ModuleDict({"body": torch.nn.Linear(2, 3), "head": torch.nn.Linear(3, 4)})
+    optimizer = torch.optim.Adam(model.parameters())
+    model.head(model.body(torch.ones(2))).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "a.pt")
+    widget = explore(notebook, f"{str(tmp_path / 'a.pt')!r}, group='optimizer'", "Tensors")
+    widget.get_by_role("searchbox").fill("head.weight")
+    expect(widget.locator(".selected-totals")).to_be_visible()
+    expect(widget.locator(".tree-parameter").last).to_have_text("head.weight")
+    row(widget, "exp_avg_sq").click()
+    expect(widget.get_by_label("Inspector", exact=True)).to_contain_text("Parameterhead.weight")
+    assert notebook.value("'2.exp_avg' in w.selection.index")

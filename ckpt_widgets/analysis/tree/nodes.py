@@ -10,6 +10,7 @@ import pandas as pd
 from ckpt_widgets.analysis.summary import counted_once
 from ckpt_widgets.core.columns import number_values
 from ckpt_widgets.core.keys import format_ranges, natural_order
+from ckpt_widgets.core.wording import listed
 
 # The spellings of one segment, with the separator that follows: ("layers.",), or ("0.", "1.") where blocks fold.
 Step = tuple[str, ...]
@@ -28,6 +29,7 @@ class Tree:
         self.keys: list[str] = frame.index.tolist()
         self.params, self.nbytes = counted_once(frame)
         self.details = {name: frame[name].to_numpy() for name in _DETAILS}
+        self.parameters = frame["parameter"].to_numpy() if "parameter" in frame else None  # of an optimizer's entries
         self.specs = np.zeros(len(frame), np.uint64)
         shapes, dtypes = (pd.factorize(self.details[name])[0] for name in ("shape", "dtype"))
         for column in (shapes, dtypes, self.params, *([] if odd is None else [odd])):
@@ -81,6 +83,13 @@ class Node:
     def example(self) -> str:
         """The real key or module path of the first block that it folds."""
         return self._spell(tuple((min(step, key=natural_order),) for step in self.steps))
+
+    @property
+    def parameter(self) -> str:
+        """The parameter that an optimizer's entries belong to; for several, the first and how many more."""
+        if self.tree.parameters is None:
+            return ""
+        return listed(sorted(filter(None, set(self.tree.parameters[self.rows])), key=natural_order), 1)
 
     @property
     def repeats(self) -> int:

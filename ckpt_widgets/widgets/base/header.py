@@ -39,7 +39,10 @@ class HeaderPanel(Panel):
     @answers
     def search(self, text: str, mode: str = "auto") -> None:
         if text.strip():
-            mask = match_keys(self.scope.checkpoint.frame.index, text, mode)
+            frame = self.scope.checkpoint.frame
+            mask = match_keys(frame.index, text, mode)
+            if "parameter" in frame:  # an optimizer's keys are only numbers
+                mask |= match_keys(frame["parameter"].fillna(""), text, mode)
             self.scope.select("search", text, mask, {"text": text, "mode": mode})
         else:
             self.scope.clear("search")
