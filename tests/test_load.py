@@ -123,6 +123,16 @@ def test_an_old_head_does_not_go_into_a_new_one_of_its_shape():
     assert {key.split(".")[0] for key in having(report, "kept")} == {"pre_classifier", "classifier"}
 
 
+def test_a_renamed_layer_beside_a_new_head_is_loaded_and_an_unlike_name_is_a_guess():
+    trained, model = Vision(), Vision(classes=3)
+    trained.layernorm, model.norm = nn.LayerNorm(8), nn.LayerNorm(8)
+    trained.mask_token = nn.Parameter(torch.ones(1, 8))
+    trained.neck, model.bridge = nn.Linear(7, 5), nn.Linear(7, 5)
+    frame = cw.load(model, trained).frame
+    assert frame.loc["norm.weight"].tolist() == ["loaded", "layernorm.weight", "renamed"]
+    assert frame.loc["bridge.weight"].tolist() == ["loaded", "neck.weight", "guessed"]
+
+
 def test_spare_layers_take_one_line_and_two_fitting_copies_are_a_guess():
     report = cw.load(Vision(), wrapped(Vision(depth=5)))
     assert report.rules == "^module ->\n^blocks.{2,3,4} | drop  # not in the model\n"

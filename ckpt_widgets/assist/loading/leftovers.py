@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckpt_widgets.assist.adapting import Adaptations
+from ckpt_widgets.core.keys import natural_order
 from ckpt_widgets.model.templates import fold
 from ckpt_widgets.model.ties import differ, shared_storage
 from ckpt_widgets.plan.plan import FITTING, USABLE, Plan
@@ -60,7 +61,7 @@ def _modules(key: str) -> list[str]:
 def _names(keys: Iterable[str], others: Iterable[str]) -> Iterator[Name]:
     """Few names that match the keys, and none of the others."""
     families: dict[str, list[str]] = {}
-    for key in keys:
+    for key in sorted(keys, key=natural_order):
         families.setdefault(fold(key), []).append(key)
     taken = set(map(fold, others))
     for template, members in families.items():

@@ -13,9 +13,9 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.model.roles import is_recomputed
 from ckpt_widgets.model.templates import fold
-from ckpt_widgets.model.words import split_leaf, words_of
+from ckpt_widgets.model.words import LEAVES, ideas_of, split_leaf, words_of
 from ckpt_widgets.plan.plan import FITTING, Plan
-from ckpt_widgets.rules import Name, Pattern, Rule, parse, print_rules
+from ckpt_widgets.rules import Name, Pattern, Rule, parse, print_rules, replace_line
 from ckpt_widgets.rules.ops.adapting import Adapting
 from ckpt_widgets.rules.ops.base import Copy, Drop
 from ckpt_widgets.rules.ops.layout import Pad, Slice
@@ -74,8 +74,9 @@ def with_suggestions(plan: Plan, adaptations: Adaptations) -> Plan:
         after = _suggested(plan, adaptations)
         if _fitting(after) < _RELATED * _smaller_side(plan):
             break
-        if not is_same_code or not (chance := _paired_by_chance(plan, after)):
-            return after
+        unlike = _unlike_pairs(plan, after) if is_same_code else {}
+        if not (chance := _paired_by_chance(after, unlike)):
+            return _with_marks(after, unlike.values(), first_line=max(plan.rules, default=0) + 1)
         why = "it has the shape of a new layer, but another name"
         plan = extended(plan, (Rule(Pattern.whole(Name.key(key)), ops=[Drop()], comment=why) for key in chance))
     return plan
@@ -133,28 +134,51 @@ def _in_old_sizes(plan: Plan, adaptations: Adaptations) -> Checkpoint:
     return Checkpoint(replace(plan.target.contents, groups={plan.target.group: records}))
 
 
-def _paired_by_chance(before: Plan, after: Plan) -> list[str]:
+def _unlike_pairs(before: Plan, after: Plan) -> dict[str, str]:
+    """Each key outside the repeated blocks that the suggestions send to a layer of quite another name, to that key."""
+    old_keys = {sources: key for key, sources in before.origins(["unexpected"]).items()}
+    pairs = ((old_keys.get(sources), key) for key, sources in after.origins(_NAMED, ties=False).items())
+    return {old: new for old, new in pairs if old and fold(old) == old and not _are_alike(_layer(old), _layer(new))}
+
+
+def _paired_by_chance(plan: Plan, unlike: dict[str, str]) -> list[str]:
     """Keys of an old head that went into a new one, as a masked language model's transform fits a pooler.
 
-    They are outside the repeated blocks, of a common shape and unlike in name, and do not make the model whole.
+    A pair is believed only if it makes the model whole, or if its layer has a shape that no other has.
     """
-    spare = after.tensors(["unexpected"])
-    if not after.counts["missing"] and all(is_recomputed(key, record.shape) for key, record in spare.items()):
+    spare = plan.tensors(["unexpected"])
+    if not unlike or (not plan.counts["missing"] and all(is_recomputed(key, spare[key].shape) for key in spare)):
         return []
-    old_keys = {sources: key for key, sources in before.origins(["unexpected"]).items()}
-    shapes = Counter(record.shape for record in before.source.records.values())
-    modules: dict[str, dict[str, bool]] = {}
-    for key, sources in after.origins(_NAMED, ties=False).items():
-        old = old_keys.get(sources)
-        if old and fold(old) == old and not _are_alike(split_leaf(old)[0], split_leaf(key)[0]):
-            modules.setdefault(split_leaf(old)[0], {})[old] = shapes[before.source.records[sources[0]].shape] > 1
-    return [key for is_common in modules.values() if all(is_common.values()) for key in is_common]
+    shapes, tensors = Counter(record.shape for record in plan.source.records.values()), plan.tensors(_NAMED)
+    believed = {_layer(old) for old, new in unlike.items() if shapes[tensors[new].shape] == 1}
+    return [old for old in unlike if _layer(old) not in believed]
+
+
+def _with_marks(plan: Plan, keys: Iterable[str], first_line: int) -> Plan:
+    """The suggested lines that made these keys are guesses."""
+    text = plan.text
+    for line in {line for key in keys if (row := plan.find(key)) for line in row.rules if line >= first_line}:
+        if not (rule := plan.rules[line]).check:
+            text = replace_line(text, line, [replace(rule, comment="the names are not alike", check=True)])
+    return plan.with_rules(text)
+
+
+def _layer(key: str) -> str:
+    """A bare parameter, such as a class token, stands for itself."""
+    module, leaf = split_leaf(key)
+    return module if leaf in LEAVES else key
 
 
 def _are_alike(first: str, second: str) -> bool:
-    """Whether the segments in which two modules differ share a word, or one side has none."""
+    """Whether the segments in which two layers differ share a word or an idea, or one side has none."""
     ours, theirs = first.split("."), second.split(".")
     for _ in ("start", "end"):
         shared = len(list(takewhile(bool, map(eq, ours, theirs))))
         ours, theirs = ours[shared:][::-1], theirs[shared:][::-1]
-    return not ours or not theirs or not {*words_of(".".join(ours))}.isdisjoint(words_of(".".join(theirs)))
+    return not ours or not theirs or bool(_meanings(ours) & _meanings(theirs))
+
+
+def _meanings(segments: list[str]) -> set[str]:
+    """Any two heads share the idea of a head, so that says nothing."""
+    name = ".".join(segments)
+    return {*words_of(name), *ideas_of(name)} - {"head", "linear"}
