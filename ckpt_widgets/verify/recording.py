@@ -3,8 +3,10 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +20,9 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import iter_blocks, read_array
 from ckpt_widgets.export import export_tensors
 from ckpt_widgets.formats.in_memory import LiveTensors
-from ckpt_widgets.verify.frameworks import runner_for
-from ckpt_widgets.verify.frameworks.base import map_leaves
+from ckpt_widgets.verify.frameworks import Runner, runner_for
+from ckpt_widgets.verify.frameworks.base import map_leaves, named_leaves
+from ckpt_widgets.verify.outputs import Selector, select
 
 _METADATA_KEY = "ckpt_widgets.recording"
 _VERSION = 1
@@ -44,14 +47,23 @@ class Call:
 @dataclass
 class Recording:
     inputs: Any  # a tuple of arguments or a dict of keywords, with arrays for tensors
-    outputs: list[np.ndarray]
+    outputs: dict[str, np.ndarray]  # by their paths in the result
     calls: dict[str, list[Call]]
     weights: dict[str, Weight]
 
     def dtypes(self) -> set[str]:
         """Those that the model computed in."""
-        results = [*self.outputs, *(call.output for made in self.calls.values() for call in made)]
+        results = [*self.outputs.values(), *(call.output for made in self.calls.values() for call in made)]
         return {result.dtype.name for result in results if result is not None}
+
+    def selecting(self, selector: Selector) -> "Recording":
+        """With only the outputs that `outputs=` names."""
+        result: Any = {}
+        for path, array in self.outputs.items():
+            *parents, name = path.split(".")
+            reduce(lambda members, parent: members.setdefault(parent, {}), parents, result)[name] = array
+        chosen = select(selector, "source", result.get("", result))
+        return replace(self, outputs=dict(named_leaves(chosen, lambda leaf: isinstance(leaf, np.ndarray))))
 
 
 class _Description(msgspec.Struct):
@@ -62,11 +74,14 @@ class _Description(msgspec.Struct):
     outputs: list[str]
     calls: dict[str, list[tuple[str | None, str | None]]]
     weights: dict[str, Weight]
+    output_paths: list[str] = []
 
 
 def record_outputs(model: Any, example_inputs: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     """Run a model and save what each layer took and gave. `Converter.verify` takes the file in the model's place."""
-    recording = record(model, example_inputs)
+    runner, given, weights = runner_for(model, "The source model"), portable_inputs(example_inputs), Checkpoint(model)
+    with runner.widened(given):
+        recording = record(runner, given, weights)
     arrays: dict[str, np.ndarray] = {}
 
     def name(value: Any) -> Any:
@@ -76,7 +91,8 @@ def record_outputs(model: Any, example_inputs: Any, path: str | os.PathLike[str]
 
     inputs = map_leaves(recording.inputs, lambda leaf: {_TENSOR: name(leaf)} if isinstance(leaf, np.ndarray) else leaf)
     calls = {layer: [(name(call.input), name(call.output)) for call in made] for layer, made in recording.calls.items()}
-    description = _Description(_VERSION, inputs, list(map(name, recording.outputs)), calls, recording.weights)
+    outputs = list(map(name, recording.outputs.values()))
+    description = _Description(_VERSION, inputs, outputs, calls, recording.weights, list(recording.outputs))
     try:
         metadata = {_METADATA_KEY: msgspec.json.encode(description).decode()}
     except TypeError as error:
@@ -106,7 +122,9 @@ def load_recording(path: str | os.PathLike[str]) -> Recording:
             raise CheckpointError(f"{file.name} was recorded by a newer release of ckpt_widgets. Upgrade this one.")
         stored = msgspec.json.decode(file.meta[_METADATA_KEY], type=_Description)
         calls = {layer: [Call(*map(array, call)) for call in made] for layer, made in stored.calls.items()}
-        return Recording(restore(stored.inputs), list(map(array, stored.outputs)), calls, stored.weights)
+        paths = stored.output_paths or map(str, range(len(stored.outputs)))
+        outputs = dict(zip(paths, map(array, stored.outputs), strict=False))
+        return Recording(restore(stored.inputs), outputs, calls, stored.weights)
     except (KeyError, TypeError, msgspec.MsgspecError) as error:
         raise CheckpointError(
             f"{file.name} is no recording of a model's outputs. Pass the model itself, or a file that "
@@ -114,22 +132,28 @@ def load_recording(path: str | os.PathLike[str]) -> Recording:
         ) from error
 
 
-def record(model: Any, example_inputs: Any) -> Recording:
-    runner, inputs = runner_for(model, "The source model"), portable_inputs(example_inputs)
+def record(runner: Runner, inputs: Any, weights: Checkpoint) -> Recording:
     calls: dict[str, list[Call]] = defaultdict(list)
     entered: list[np.ndarray | None] = []
+    with failing_as("source"):
+        outputs = runner.run(
+            inputs,
+            lambda _, value: entered.append(value),
+            lambda layer, value: calls[layer].append(Call(entered.pop(), value)),
+        )
+    return Recording(inputs, outputs, dict(calls), describe_weights(weights))
+
+
+@contextmanager
+def failing_as(side: str) -> Iterator[None]:
+    """Words an error in a model's own code."""
     try:
-        with runner.widened(inputs):
-            outputs = runner.run(
-                inputs,
-                lambda _, value: entered.append(value),
-                lambda layer, value: calls[layer].append(Call(entered.pop(), value)),
-            )
+        yield
     except CheckpointError:
         raise
     except Exception as error:
-        raise CheckpointError(f"The source model failed on example_inputs: {error!r}. Check the inputs.") from error
-    return Recording(inputs, list(outputs.values()), dict(calls), describe_weights(Checkpoint(model)))
+        advice = "Check example_inputs." if side == "source" else "If it takes other arguments, pass target_inputs=."
+        raise CheckpointError(f"The {side} model failed on the inputs: {error!r}. {advice}") from error
 
 
 def portable_inputs(example_inputs: Any) -> Any:

@@ -2,12 +2,14 @@
 
 import base64
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+
+from ckpt_widgets.verify.models import Models
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,16 +20,27 @@ _ROWS_SHOWN = 6
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Verification:
-    """True if the port is right on these inputs."""
+    """True if the outputs of the two models were compared, and agree."""
 
     ok: bool
     first_divergence: str | None  # a layer of the target model
     suspects: tuple[str, ...]  # the layers whose weights can explain it
-    proposal: str | None  # whole rule text that agrees, or that gets further
+    proposal: str | None  # whole rule text that agrees, or that comes much nearer
     output_error: float | None
     tolerance: float
     frame: pd.DataFrame  # a row per call of a mapped layer: layer, source, input_error, error, status, rules
     notes: tuple[str, ...]  # the verdict first
+    rules: str = ""  # the text that it was made for
+    proven_keys: frozenset[str] = frozenset()  # filled by the rules, and behind outputs that agree
+    cause: str | None = None  # where the weights are right and the models' code differs
+    models: Models | None = None
+
+    def stale(self) -> "Verification":
+        """What is left of it once the rules have changed."""
+        verdict = "The rules have changed since the models were run, so nothing is proven. Verify them again."
+        return replace(
+            self, ok=False, proven_keys=frozenset(), notes=(verdict, *(f"Before: {note}" for note in self.notes[:1]))
+        )
 
     def __bool__(self) -> bool:
         return self.ok
@@ -50,6 +63,7 @@ class Verification:
             first = int(diverges.argmax())
             ax.plot(calls[diverges], errors[diverges], "x", color="#d55e00", markersize=5, label="diverges")
             ax.axvline(first, color="#d55e00", linewidth=1, alpha=0.4)
+        if self.first_divergence is not None:
             ax.set_title(f"First divergence: {self.first_divergence}", loc="left", fontsize=10, parse_math=False)
         ax.set(yscale="log", xlabel="mapped layers, in call order", ylabel="relative error")
         ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]

@@ -1,18 +1,19 @@
 """Running the target model under one set of rules, and measuring each layer against the recording."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.verify.closeness import channel_error, closest_layout
 from ckpt_widgets.verify.frameworks import Runner
+from ckpt_widgets.verify.outputs import OutputComparison, compare_outputs
 from ckpt_widgets.verify.pairing import Pair
 from ckpt_widgets.verify.recording import Call, Recording
 
 _MOST_CALLS_TRIED = 8
+_LAYERS_BEFORE = 4  # q, k, v and one more
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,17 @@ class Step:
 @dataclass(frozen=True)
 class Trial:
     steps: list[Step]
-    output_error: float | None
+    outputs: OutputComparison
     tolerance: float
+    batches: int = 1  # on which the outputs were compared
+    last_seed: int = 0  # of the last of those; 0 is the example
+    keys: dict[str, str] = field(default_factory=dict)  # the target model's keys, as the plan spells them
+    read: set[str] = field(default_factory=set)  # those that the compared outputs depend on
+    notes: tuple[str, ...] = ()
+
+    @property
+    def output_error(self) -> float | None:
+        return self.outputs.error
 
     @property
     def first_divergence(self) -> int | None:
@@ -38,53 +48,36 @@ class Trial:
 
     @property
     def ok(self) -> bool:
-        return self.first_divergence is None and (self.output_error or 0) <= self.tolerance
+        return self.output_error is not None and self.output_error <= self.tolerance
 
     @property
-    def progress(self) -> tuple[float, float]:
-        """Greater for the better port."""
+    def suspects(self) -> list[Step]:
+        """The first diverging layer and, if its input was wrong already, those that ran just before it.
+
+        Swapped keys and values give each projection a right output: the fault shows in what the next layer is given.
+        """
         position = self.first_divergence
-        return self.ok, len(self.steps) if position is None else position
-
-
-def run_target(runner: Runner, inputs: Any, on_input: Any, on_output: Any) -> list[np.ndarray]:
-    try:
-        return list(runner.run(inputs, on_input, on_output).values())
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise CheckpointError(
-            f"The target model failed on the inputs: {error!r}. If it takes other arguments, pass target_inputs=."
-        ) from error
+        if position is None:
+            return [] if self.ok or self.output_error is None else self.steps[-_LAYERS_BEFORE:]
+        step = self.steps[position]
+        if step.input_error is not None and step.input_error <= self.tolerance:
+            return [step]
+        return self.steps[max(position - _LAYERS_BEFORE, 0) : position + 1]
 
 
 def run_trial(
     runner: Runner, inputs: Any, reference: Recording, pairs: dict[str, Pair], tolerance: float, *, isolate: bool
 ) -> Trial:
     watcher = _Watcher(reference, pairs, tolerance, isolate=False)
-    outputs = run_target(runner, inputs, watcher.on_input, watcher.on_output)
-    output_error = _output_error(reference.outputs, outputs)
-    outputs_agree = output_error is not None and output_error <= tolerance
-    if isolate and not outputs_agree:
+    outputs = compare_outputs(reference.outputs, runner.run(inputs, watcher.on_input, watcher.on_output))
+    if (trial := Trial(watcher.steps, outputs, tolerance)).ok:
+        # Two right models may draw a layer's edge in different places, as where a norm holds its activation.
+        steps = [replace(step, status="differs") if step.status == "diverges" else step for step in trial.steps]
+        return replace(trial, steps=steps)
+    if isolate:
         watcher = _Watcher(reference, pairs, tolerance, isolate=True)
-        run_target(runner, inputs, watcher.on_input, watcher.on_output)
-    # Two right models may draw a block's edge in different places; a single layer has no such excuse.
-    excused = [outputs_agree and step.status == "diverges" and step.pair.is_block for step in watcher.steps]
-    steps = [
-        replace(step, status="differs") if is_excused else step
-        for step, is_excused in zip(watcher.steps, excused, strict=True)
-    ]
-    return Trial(steps, output_error, tolerance)
-
-
-def _output_error(references: list[np.ndarray], outputs: list[np.ndarray]) -> float | None:
-    """The worst of all outputs where the models give alike; otherwise the first one's, against its best match."""
-    matches = [closest_layout(*both) for both in zip(references, outputs, strict=False)]
-    if len(references) == len(outputs) and all(matches):
-        return max((match[0] for match in matches if match), default=None)
-    first = next(iter(references), None)
-    errors = [match[0] for output in outputs if (match := closest_layout(first, output))]
-    return min(errors, default=None)
+        runner.run(inputs, watcher.on_input, watcher.on_output)
+    return replace(trial, steps=watcher.steps)
 
 
 class _Watcher:

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ckpt_widgets.verify.tracing.tape import Tape
+
 # (layer's name, its first tensor in or out) -> values to use in its place, or None
 Watcher = Callable[[str, np.ndarray | None], np.ndarray | None]
 # (a layer's arguments or result) -> what to use in their place, or None
@@ -49,6 +51,9 @@ class Runner(ABC):
         """Run with these weights for a while. The arrays are handed over, and may be used without a copy."""
 
     @abstractmethod
+    def _trace(self, given: Any) -> Tape: ...
+
+    @abstractmethod
     def _inference(self) -> AbstractContextManager[Any]:
         """Evaluation mode. Whatever a pass changes in the model is undone at the end."""
 
@@ -79,6 +84,18 @@ class Runner(ABC):
                     self._hook(undo, layer, self._watching(name, on_input), self._watching(name, on_output))
             outputs = self._outputs(self._tensors_for(inputs))
         return {path: self.to_array(tensor) for path, tensor in outputs.items()}
+
+    def trace(self, inputs: Any) -> Tape:
+        """The same pass, with every operator written down."""
+        with self._inference():
+            return self._trace(self._tensors_for(inputs))
+
+    def _inputs_in(self, given: Any) -> list[Any]:
+        return [tensor for _, tensor in self._tensors_in(given)]
+
+    def _with_inputs(self, given: Any, tensors: list[Any]) -> Any:
+        supply = iter(tensors)
+        return map_leaves(given, lambda leaf: next(supply) if self.is_tensor(leaf) else leaf)
 
     def _tensors_for(self, inputs: Any) -> Any:
         return map_leaves(inputs, lambda leaf: self.to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ckpt_widgets.formats.live_models import dotted, is_nnx_model, variables_of
 from ckpt_widgets.verify.frameworks.base import Hook, Runner, Weights, call_between, named_leaves
+from ckpt_widgets.verify.tracing.tape import Tape
 
 
 class FlaxRunner(Runner):
@@ -46,6 +47,18 @@ class FlaxRunner(Runner):
             yield
         finally:
             self._held = {}
+
+    def _trace(self, given: Any) -> Tape:
+        from ckpt_widgets.verify.tracing.jax_ops import record_jax
+
+        def call(values: dict[str, Any], inputs: list[Any]) -> dict[str, Any]:
+            self.model = self._nnx.clone(self.model)  # Flax lets a trace change only what was made inside it
+            for key, variable in variables_of(self.model).items():
+                variable.set_value(values[key])
+            return self._outputs(self._with_inputs(given, inputs))
+
+        weights = {key: variable.get_value() for key, variable in variables_of(self.model).items()}
+        return record_jax(call, weights, self._inputs_in(given))
 
     @contextmanager
     def _inference(self) -> Iterator[None]:

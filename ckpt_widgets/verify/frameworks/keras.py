@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.formats.live_models import is_keras_model, keras_layers, variables_of
 from ckpt_widgets.verify.frameworks.base import Hook, Runner, Weights, call_between
 from ckpt_widgets.verify.frameworks.flax import is_abstract
+from ckpt_widgets.verify.tracing.tape import Tape
 
 
 class KerasRunner(Runner):
@@ -45,6 +47,26 @@ class KerasRunner(Runner):
             yield
         finally:
             self._held = {}
+
+    def _trace(self, given: Any) -> Tape:
+        backend, held = self._keras.backend.backend(), self._held
+        weights = {key: variable.value for key, variable in self._variables.items()} | held
+        if backend == "torch":
+            from ckpt_widgets.verify.tracing.torch_ops import record_torch
+
+            return record_torch(partial(self._outputs, given), weights, self._inputs_in(given), [""])
+        if backend != "jax":
+            raise CheckpointError(f"Keras cannot be traced on {backend}. Set KERAS_BACKEND to jax or torch.")
+        from ckpt_widgets.verify.tracing.jax_ops import record_jax
+
+        def call(values: dict[str, Any], inputs: list[Any]) -> dict[str, Any]:
+            self._held = values
+            return self._outputs(self._with_inputs(given, inputs))
+
+        try:
+            return record_jax(call, weights, self._inputs_in(given))
+        finally:
+            self._held = held
 
     def _inference(self) -> AbstractContextManager[Any]:
         return sys.modules["torch"].no_grad() if self._keras.backend.backend() == "torch" else nullcontext()

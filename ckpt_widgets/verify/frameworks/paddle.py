@@ -9,6 +9,7 @@ import numpy as np
 
 from ckpt_widgets.core import dtypes
 from ckpt_widgets.verify.frameworks.base import Hook, Runner, Weights, evaluating
+from ckpt_widgets.verify.tracing.tape import Tape
 
 
 class PaddleRunner(Runner):
@@ -49,6 +50,16 @@ class PaddleRunner(Runner):
             yield
         finally:
             self.load(saved)
+
+    def _trace(self, given: Any) -> Tape:
+        from ckpt_widgets.verify.tracing.paddle_ops import record_paddle
+
+        with ExitStack() as undo:
+            for layer in self.model.sublayers(include_self=True):
+                if getattr(layer, "could_use_cudnn", False):  # the fused recurrent kernel would hide the gates
+                    undo.callback(setattr, layer, "could_use_cudnn", True)
+                    layer.could_use_cudnn = False
+            return record_paddle(lambda: self._outputs(given), self.model.state_dict(), self._inputs_in(given))
 
     @contextmanager
     def _inference(self) -> Iterator[None]:

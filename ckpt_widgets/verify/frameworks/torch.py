@@ -2,8 +2,10 @@
 
 import copy
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from ckpt_widgets.core import dtypes
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.verify.frameworks.base import Hook, Runner, Weights, evaluating
+from ckpt_widgets.verify.tracing.tape import Tape
 
 _MOST_WIDENED_VALUES = 2**30  # their copies take 4 GB
 
@@ -70,6 +73,19 @@ class TorchRunner(Runner):
                 self.load(weights)
             yield
 
+    def _trace(self, given: Any) -> Tape:
+        from ckpt_widgets.verify.tracing.torch_ops import record_torch
+
+        scope = [""]
+        weights = self.model.state_dict(keep_vars=True)
+        keys = Counter(map(id, weights.values()))
+        tied_layers = {key.rpartition(".")[0] for key, tensor in weights.items() if keys[id(tensor)] > 1}
+        with ExitStack() as undo:
+            for name, layer in self.layers().items():
+                if name in tied_layers:
+                    self._hook(undo, layer, partial(_enter, scope, name), partial(_leave, scope))
+            return record_torch(partial(self._outputs, given), weights, self._inputs_in(given), scope)
+
     def _registered(self) -> dict[str, Any]:
         parameters = self.model.named_parameters(remove_duplicate=False)
         return dict([*parameters, *self.model.named_buffers(remove_duplicate=False)])
@@ -123,6 +139,14 @@ class TorchRunner(Runner):
         if not isinstance(layer, self._torch.jit.ScriptModule):  # it takes no hooks
             undo.callback(layer.register_forward_pre_hook(lambda _, arguments: before(arguments)).remove)
             undo.callback(layer.register_forward_hook(lambda _, __, result: after(result)).remove)
+
+
+def _enter(scope: list[str], name: str, _: Any) -> None:
+    scope.append(name)
+
+
+def _leave(scope: list[str], _: Any) -> None:
+    scope.pop()
 
 
 def _replace_data(undo: ExitStack, tensor: Any, data: Any) -> None:

@@ -1,0 +1,114 @@
+"""Finding rules by running both models, and proving them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpt_widgets.assist.port.clock import SEARCHED, Clock
+from ckpt_widgets.assist.port.matching.causes import Cause
+from ckpt_widgets.assist.port.matching.search import Search
+from ckpt_widgets.assist.port.reading.model import TracedModel
+from ckpt_widgets.assist.port.writing.text import rules_from
+from ckpt_widgets.assist.suggest import suggested_rules
+from ckpt_widgets.core.dtypes import is_floating
+from ckpt_widgets.core.gc_pause import gc_paused
+from ckpt_widgets.core.kernels import converted
+from ckpt_widgets.core.values import read_array
+from ckpt_widgets.plan.plan import Plan
+from ckpt_widgets.verify.bench import Bench
+from ckpt_widgets.verify.pairing import match_names
+from ckpt_widgets.verify.tracing.from_recording import tape_of
+from ckpt_widgets.verify.tracing.tape import Tape
+from ckpt_widgets.verify.trial import Trial
+
+_MOST_SEARCHES = 4
+
+
+@dataclass(frozen=True)
+class Found:
+    plan: Plan
+    trial: Trial | None  # None where the rules give the target nothing to run on
+    cause: Cause | None = None
+    obstacle: str = ""  # what kept the search from its end
+
+    @property
+    def error(self) -> float:
+        return float("inf") if self.trial is None or self.trial.output_error is None else self.trial.output_error
+
+    @property
+    def is_proven(self) -> bool:
+        return self.trial is not None and self.trial.ok and not is_incomplete(self.plan)
+
+
+def is_incomplete(plan: Plan) -> bool:
+    """A target that holds the right weights already would agree under any rules."""
+    return bool(plan.counts["missing"] and plan.counts["unexpected"])
+
+
+def find_rules(plan: Plan, bench: Bench, clock: Clock) -> Found:
+    """The first rules that are proven, or else those of the search."""
+    plan, best = plan.with_rules(""), None
+    for found in _searches(plan, bench, clock):
+        if found.is_proven:
+            return found
+        best = found if best is None or found.error < best.error else best
+    assert best is not None
+    # Names can still serve where the tape cannot be followed.
+    if not clock.is_up and not (best.cause and best.cause.is_known):
+        named = _tried(plan.with_rules(suggested_rules(plan)), bench, obstacle=best.obstacle)
+        if named.is_proven or named.error < best.error / 2 or best.trial is None:
+            return named
+    return best
+
+
+def _searches(plan: Plan, bench: Bench, clock: Clock) -> Iterator[Found]:
+    """Again, where the code takes branches that depend on its weights, or where only the example batch agreed."""
+    inputs, found, texts = (bench.reference.inputs, bench.inputs), None, set()
+    for _ in range(_MOST_SEARCHES):
+        try:
+            with gc_paused():
+                search = _search(plan, bench, clock, inputs, found.plan if found else plan)
+                text = rules_from(plan, search.state)
+        except Exception as error:  # operators that cannot be traced, or not run again
+            yield Found(plan, None, obstacle=f"The models' operators could not be followed ({error!r:.300}).")
+            return
+        if text in texts:
+            return
+        texts.add(text)
+        has_decisions = search.state.target.has_decisions
+        bench.tape = None if has_decisions else search.state.target.tape
+        clock.show(SEARCHED)
+        obstacle = f"The search was stopped at its time limit of {clock.seconds:g} s." if search.is_cut_short else ""
+        yield (found := _tried(plan.with_rules(text), bench, search.cause, obstacle))
+        batch = bench.batch(found.trial.last_seed) if found.trial and found.trial.last_seed else None
+        if clock.is_up or not (batch or has_decisions):
+            return
+        inputs = batch[:2] if batch else inputs
+
+
+def _search(plan: Plan, bench: Bench, clock: Clock, inputs: tuple[Any, Any], so_far: Plan) -> Search:
+    assert plan.target is not None
+    theirs = {name: key for key, name in bench.source_names.items()}
+    ours = {name: key for key, name in match_names(plan.target.records, bench.target_tensors.records).items()}
+    if bench.source:
+        source = bench.source.trace(inputs[0])
+    else:
+        stored = {name: plan.source.records[key] for name, key in theirs.items()}
+        arrays = {name: converted(read_array(each)) for name, each in stored.items() if is_floating(each.dtype)}
+        source = tape_of(bench.reference, arrays)
+    with bench.target.holding(bench.weights_of(so_far)):
+        target = bench.target.trace(inputs[1])
+    search = Search(TracedModel(_renamed(source, theirs)), TracedModel(_renamed(target, ours)), clock.tick)
+    search.run()
+    return search
+
+
+def _renamed(tape: Tape, keys: dict[str, str]) -> Tape:
+    """With the plan's keys for the model's. A tensor that the plan does not have stays as it is."""
+    return replace(tape, weights={value: keys[name] for value, name in tape.weights.items() if name in keys})
+
+
+def _tried(plan: Plan, bench: Bench, cause: Cause | None = None, obstacle: str = "") -> Found:
+    if plan.coverage[0] and not any(plan.counts[fault] for fault in ("error", "collision", "shape_mismatch")):
+        return Found(plan, bench.try_plan(plan), cause, obstacle)
+    return Found(plan, None, cause, obstacle)

@@ -1,0 +1,1 @@
+"""Walking the target in order, and choosing the source weights that make its activations agree."""

@@ -1,0 +1,1 @@
+"""From what the search found, element by element, to ops and rules."""

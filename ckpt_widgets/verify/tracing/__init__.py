@@ -1,0 +1,1 @@
+"""Recording a pass at the level of operators, in the same terms for every framework."""
