@@ -132,10 +132,9 @@ class TimelinePanel(Panel):
     def open_tensor(self, step: int, rows: Rows, label: str) -> str:
         """Open a step, and give the key of the row's tensor that most deserves a look."""
         history, position, picture = self._history, self._position(step), self._picture(rows)
-        members = (
-            np.flatnonzero(picture.groups == picture.labels.index(label)) if picture and label in picture.labels else []
-        )
-        parts = worst_first(history, position, np.array(members, int))
+        if picture is None or label not in picture.labels:
+            raise CheckpointError(f"The timeline has no row {label} any more. Pick another.")
+        parts = worst_first(history, position, np.flatnonzero(picture.groups == picture.labels.index(label)))
         if not len(parts):
             raise CheckpointError(f"{history.steps[position].name} has no tensor of {label}.")
         self._show(_checkpoint_of(history.steps[position]), None)

@@ -21,6 +21,7 @@ from ckpt_widgets.widgets.base.static import table_html
 from ckpt_widgets.widgets.inspector import InspectorPanel
 
 _FIRST_LINES = 18
+_LEAST_OPEN_SHARE = 0.02  # of the parameters; a smaller module starts closed
 _FILTERED_LINES = 120
 _EXPANDED_LINES = 3000
 _STATIC_LINES = 30
@@ -103,7 +104,7 @@ class TreePanel(Panel):
             elif filters:
                 open_largest(tree, _FILTERED_LINES)
             else:
-                open_largest(tree, _FIRST_LINES, min_share=0.02 * (len(tree.keys) > _FIRST_LINES))
+                open_largest(tree, _FIRST_LINES, _LEAST_OPEN_SHARE if len(tree.keys) > _FIRST_LINES else 0)
         self._trees = {each: kept for each, kept in self._trees.items() if not each} | {filters: (folding, tree)}
         return tree
 

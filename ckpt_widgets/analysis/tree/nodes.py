@@ -89,7 +89,8 @@ class Node:
         """The parameter that an optimizer's entries belong to; for several, the first and how many more."""
         if self.tree.parameters is None:
             return ""
-        return listed(sorted(filter(None, set(self.tree.parameters[self.rows])), key=natural_order), 1)
+        names: list[str] = sorted(filter(None, set(self.tree.parameters[self.rows])), key=natural_order)
+        return listed(names, 1)
 
     @property
     def repeats(self) -> int:
@@ -102,7 +103,7 @@ class Node:
             return np.array([key == self.key for key in keys], bool)
         separator, depth = self.tree.separator, len(self.steps)
         allowed = [{name.removesuffix(separator) for name in step} for step in self.steps]
-        length = depth + (not self.is_tensor)
+        length = depth if self.is_tensor else depth + 1
         split = (key.split(separator, depth) for key in keys)
         return np.array([len(parts) == length and all(map(set.__contains__, allowed, parts)) for parts in split], bool)
 

@@ -141,7 +141,8 @@ class Scope:
 
     def _filters_changed(self) -> None:
         for panel in self.panels:
-            panel.revision += panel.follows_filter
+            if panel.follows_filter:
+                panel.revision += 1
         self.publish()
 
     def _as_mask(self, chosen: Collection[str] | np.ndarray) -> np.ndarray:

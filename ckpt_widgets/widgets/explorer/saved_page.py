@@ -77,7 +77,7 @@ def _contents(view: View) -> dict[str, Any]:
     asked = [(panel, list(_whole_tables(panel))) for panel in view._panels.values() if panel.is_relevant()]
     tabs = [panel.name for panel, requests in asked if requests]
     recording = record_replies(asked)
-    state = view._describe(0) | {"choices": []}
+    state: dict[str, Any] = view._describe(0) | {"choices": []}
     state["panels"] = [
         {**panel, "revision": 0, "jobs": {}, "title": panel["title"] if panel["name"] in tabs else ""}
         for panel in state["panels"]
