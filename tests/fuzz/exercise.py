@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import ckpt_widgets as cw
 from ckpt_widgets.core.values import iter_blocks, read_array
+from ckpt_widgets.model.quantization.plain import readable
 
 _LARGEST_READ = 2**22  # a broadcast or a sparse tensor may rightly be far larger than its file
 
@@ -20,7 +21,8 @@ def exercise(path) -> int:
     for group in list(checkpoint.groups.values())[:4]:
         assert list(group.frame.index) == list(group)
         assert all(isinstance(problem, str) for problem in group.problems)
-        for record in list(group.records.values())[:20]:
+        decoded = [readable(key, group.records, group.quantized) for key in list(group.quantized)[:20]]
+        for record in list(group.records.values())[:20] + decoded:
             if record.nbytes <= _LARGEST_READ:
                 with suppress(cw.CheckpointError):
                     values = read_array(record)

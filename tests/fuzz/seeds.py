@@ -3,7 +3,9 @@
 import hashlib
 import io
 import json
+import os
 import pickle
+import tarfile
 import tempfile
 import warnings
 import zipfile
@@ -44,7 +46,7 @@ ARRAYS = {
 
 def build_seeds() -> dict[str, Seed]:
     seeds = {}
-    for write in (_safetensors, _torch, _torch_script, _distributed, _pickles, _numpy, _gguf, _onnx, _flax):
+    for write in (_safetensors, _quantized, _torch, _torch_script, _distributed, _pickles, _numpy, _gguf, _onnx, _flax):
         with tempfile.TemporaryDirectory() as name, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for label, entry, target, *member in list(write(Path(name))):
@@ -62,6 +64,37 @@ def _safetensors(folder):
     (folder / "m.index.json").write_text(json.dumps(index))
     yield "safetensors", "_1.safetensors", "_1.safetensors"
     yield "shard-index", "m.index.json", "m.index.json"
+
+
+def _quantized(folder):
+    from safetensors.numpy import save_file
+
+    def text(**fields):
+        return np.frombuffer(json.dumps(fields).encode(), np.uint8)
+
+    layers = {
+        "a": {"qweight": np.ones((2, 8), "i4"), "qzeros": np.ones((2, 1), "i4"), "scales": np.ones((2, 8), "f2")},
+        "b": {
+            "weight_packed": np.ones((2, 2), "i4"),
+            "weight_scale": np.ones((2, 1), "f2"),
+            "weight_shape": np.array([2, 16]),
+        },
+        "c": {"weight": np.ones((2, 4), "i1"), "weight_scale": np.ones(1, "f4")},
+        "d": {
+            "weight": np.ones((4, 1), "u1"),
+            "weight.absmax": np.ones(2, "f4"),
+            "weight.quant_map": np.ones(16, "f4"),
+        },
+    }
+    layers["c"]["comfy_quant"] = text(format="int8_tensorwise", convrot=True, convrot_groupsize=4)
+    layers["d"]["weight.quant_state.bitsandbytes__nf4"] = text(blocksize=4, shape=[2, 4])
+    tensors = {f"{name}.{role}": array for name, layer in layers.items() for role, array in layer.items()}
+    save_file(tensors, folder / "q.safetensors")
+    with tarfile.open(folder / "q.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+        archive.add(folder / "q.safetensors", "q.safetensors")
+    os.truncate(folder / "q.tar", 3072)  # without most of its padding
+    yield "quantized", "q.safetensors", "q.safetensors"
+    yield "tar", "q.tar", "q.tar"
 
 
 def _torch(folder):

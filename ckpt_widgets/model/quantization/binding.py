@@ -58,6 +58,7 @@ _A_HELPER = re.compile(r"scale|zero|absmax|codebook|g_idx|lut$", re.IGNORECASE)
 _LIKE_A_WEIGHT = re.compile(r"weight|kernel|codes|^w(_|$)", re.IGNORECASE)
 _NO_WEIGHT = re.compile(r"mask|ind(ex|ices)|ids?$|idx|bias|position|state|count|shape", re.IGNORECASE)
 _MOST_IN_A_LAYER = 8
+_WEIGHT_ENDINGS = ("weight", "kernel", "quantized", "weight_quant")
 _PACKED_NAMES = ("qweight", "weight_packed")
 _PACKED_ENDING = re.compile(r"(\._data|\.qdata|_qdata|_packed|_quantized|[._]blocks)+$")
 
@@ -171,7 +172,8 @@ def _unknown_packing(layer: Layer, siblings: _Siblings) -> Quantized | None:
 
 
 def _scale_like(siblings: dict[str, str]) -> dict[str, str]:
-    return {name: key for name, key in siblings.items() if _LIKE_A_SCALE.search(name)}
+    alike = {name: key for name, key in siblings.items() if _LIKE_A_SCALE.search(name)}
+    return {name: key for name, key in alike.items() if _A_HELPER.search(name) or not name.endswith(_WEIGHT_ENDINGS)}
 
 
 def _refused(key: str, weight: Quantized, cause: str) -> Quantized:
