@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ckpt_widgets.loading import load
     from ckpt_widgets.lora import lora_experts
     from ckpt_widgets.plan.hooks import DROP
+    from ckpt_widgets.porting import port
     from ckpt_widgets.runs import timeline
     from ckpt_widgets.verify.recording import record_outputs
     from ckpt_widgets.widgets.editor import KeyMappingEditor
@@ -57,6 +58,7 @@ __all__ = [
     "lora_experts",
     "paddle_to_torch",
     "plots",
+    "port",
     "record_outputs",
     "samples",
     "timeline",
@@ -88,6 +90,7 @@ _HOMES = {
     "load": "loading",
     "lora_experts": "lora",
     "paddle_to_torch": "bridges.presets",
+    "port": "porting",
     "record_outputs": "verify.recording",
     "timeline": "runs",
     "torch_to_paddle": "bridges.presets",
