@@ -7,7 +7,7 @@ import pandas as pd
 
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.lora.merging.fit import Fit, fit_adapter
-from ckpt_widgets.lora.reading.adapter import Adapter, read_adapter
+from ckpt_widgets.lora.reading.adapter import AdapterIndex, read_adapter
 from ckpt_widgets.lora.reading.layout import Layout
 from ckpt_widgets.lora.reading.modules import Note
 from ckpt_widgets.lora.reading.plain import plain_experts
@@ -15,7 +15,7 @@ from ckpt_widgets.lora.scanning.scan import ExpertScan, scan_experts
 from ckpt_widgets.model.adapter_names import is_factor
 
 __all__ = [
-    "Adapter",
+    "AdapterIndex",
     "ExpertScan",
     "Fit",
     "Layout",

@@ -1,13 +1,30 @@
 """What a key says about an adapter, in the spellings of PEFT, kohya, diffusers, MLX and stacked dumps."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ckpt_widgets.model.templates import split_expert
 
 PEFT_PREFIX = "base_model.model."
 
+SAVED_COPY = re.compile(
+    r"\.modules_to_save(?:\.[^.]+(?=\.))?(?=\.)"
+)  # in a model's own keys, before the copy's parameters
+LOHA, LOKR, IA3, KOHYA_DORA, TOKENS, DIFFERENCE = "LoHa", "LoKr", "IA3", "DoRA", "trainable tokens", "plain differences"
+
+_VARIANT_MARKS = {
+    "hada_": LOHA,
+    "lokr_": LOKR,
+    "ia3_": IA3,
+    "dora_": KOHYA_DORA,
+    "trainable_": TOKENS,
+    "diff": DIFFERENCE,
+}
+_VARIANT_KEY = re.compile(
+    r"(?:\.token_adapter)?\.(?:(?P<role>hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2)|ia3_l"
+    r"|trainable_tokens_delta)(?:\.(?P<name>[^.]+))?|(?P<plain>dora_scale|diff(?:_b)?))$"
+)
 _ADAPTER_KEY = re.compile(
     r"(?:^|[._])lora(?:_linear_layer)?[._](?P<embedding>embedding_)?(?P<role>[ABab]|down|up|magnitude_vector)"
     r"(?:\.(?P<name>[^.]+))??(?P<leaf>[._]weight|\.bias)?$"
@@ -25,6 +42,29 @@ class PairKeys:
     keys: dict[str, str] = field(default_factory=dict)  # by role: A, B, alpha, bias, magnitude
     is_embedding: bool = False
     is_layer: bool = False  # the factors are the weights of torch layers, so their axes are in torch's order
+
+
+@dataclass
+class VariantKeys:
+    """The keys that change one module by another formula than BA."""
+
+    path: str
+    adapter: str
+    method: str
+    keys: dict[str, str] = field(default_factory=dict)  # by their last name, such as lokr_w1 or alpha
+
+
+def find_variants(keys: Collection[str]) -> list[VariantKeys]:
+    variants: dict[tuple[str, str, str], VariantKeys] = {}
+    for key in keys:
+        if not key.endswith((".weight", ".bias")) and (match := _VARIANT_KEY.search(key)):
+            path, name, role = key[: match.start()], match["name"] or "", match["role"] or match["plain"]
+            method = next(method for mark, method in _VARIANT_MARKS.items() if role.startswith(mark))
+            variant = variants.setdefault((path, name, method), VariantKeys(path, name, method))
+            variant.keys[role] = key
+            if method in (LOHA, LOKR) and f"{path}.alpha" in keys:
+                variant.keys["alpha"] = f"{path}.alpha"
+    return list(variants.values())
 
 
 def find_pairs(keys: Iterable[str]) -> list[PairKeys]:
@@ -69,5 +109,5 @@ def is_numbered_expert(path: str) -> bool:
 def unwrap(path: str) -> tuple[str, int]:
     """A path as the base model spells it, and how many of PEFT's wrappers lie around it."""
     segments = path.removeprefix(PEFT_PREFIX).split(".")
-    inner = [segment for segment in segments if segment != "base_layer"]
+    inner = [segment for segment in segments if segment not in ("base_layer", "token_adapter")]
     return ".".join(inner), len(segments) - len(inner)

@@ -13,8 +13,8 @@ BLOCKS, BY_HEAD, INTERLEAVED = "one after another", "head by head", "interleaved
 
 _QKV = re.compile(r"(?i)qkv|query_key_value")
 _GATE_UP = re.compile(r"gate_up|up_gate|w12|w13|mlp1")
-# `wqkv` is InternLM2's name. MPT and ModernBERT write `Wqkv`, and store blocks.
-_NAMES_BY_HEAD = re.compile(r"query_key_value|linear_qkv|\bwqkv\b")
+# `wqkv` is InternLM2's name. MPT and ModernBERT write `Wqkv` and store blocks, as Kimi's vision tower does.
+_NAMES_BY_HEAD = re.compile(r"query_key_value|linear_qkv|^(?!.*vision).*\bwqkv\b")
 _MODELS_BY_HEAD = ("gpt_neox", "bloom", "falcon", "persimmon", "fuyu", "internlm2")
 _KEYS_OF_GPT_OSS = ("gate_up_proj_bias", "gate_up_proj_blocks", "mlp1_weight")
 _PAIRED_ROTARY = re.compile(r"(^|\.)w[qk]$")

@@ -176,10 +176,8 @@ def test_a_fresh_adapter_is_untrained_and_not_merged():
     [
         (lora(init_lora_weights="pissa"), "PiSSA"),
         (lora(alora_invocation_tokens=[1], task_type="CAUSAL_LM"), "aLoRA"),
-        (lora(trainable_token_indices=[1]), "trainable tokens"),
         (peft.AdaLoraConfig(total_step=10), "ADALORA"),
-        (peft.IA3Config(), "IA3"),
-        (peft.LoHaConfig(target_modules=["q_proj"]), "LOHA"),
+        (peft.OFTConfig(target_modules=["q_proj"], oft_block_size=4), "OFT"),
     ],
 )
 def test_a_variant_is_refused_by_name(tmp_path, config, name):

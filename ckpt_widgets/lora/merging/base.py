@@ -1,7 +1,6 @@
 """Finding the weight that an adapter's path means in a base model, however that stores its experts."""
 
-import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,15 +9,11 @@ from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.model.config import config_of
+from ckpt_widgets.model.pipeline_parts import flat_spellings, is_flattened
 from ckpt_widgets.model.quantization.plain import helper_keys, in_plain_orientation, marker_keys, readable
 from ckpt_widgets.model.templates import split_expert
 from ckpt_widgets.model.ties import declared_ties
 from ckpt_widgets.model.words import projection_of, weight_path
-
-_KOHYA_PREFIX = re.compile(r"(?:lora|lycoris)_(unet|transformer|te[123]?)_")
-_DENOISER = ("unet_", "transformer_", "diffusion_model_", "model_diffusion_model_")
-_FIRST_ENCODER = ("text_encoder_", "cond_stage_model_transformer_", "conditioner_embedders_0_transformer_")
-_KOHYA_PARTS = {"te": _FIRST_ENCODER, "te1": _FIRST_ENCODER, "te2": ("text_encoder_2_",), "te3": ("text_encoder_3_",)}
 
 
 class Piece(NamedTuple):
@@ -51,6 +46,7 @@ class Base:
         self.records = _plain_records(checkpoint)
         self.implied = {key: to for key, to in self.ties.items() if key not in self.records}
         self.records |= {key: self.records[to] for key, to in self.implied.items()}
+        self.prefixes: dict[str, str] = {}  # an adapter's towers, to what they are called here
         self.shapes = {key: record.shape for key, record in self.records.items()}
         matrices = [key for key, shape in self.shapes.items() if len(shape) >= 2]
         self._keys = {weight_path(key): key for key in matrices}
@@ -59,10 +55,22 @@ class Base:
     def key(self, path: str) -> str | None:
         if key := self._keys.get(path) or self._keys.get(f"{path}.in_proj_weight"):
             return key
-        if match := _KOHYA_PREFIX.match(path):
-            parts = (*_KOHYA_PARTS.get(match[1], _DENOISER), "")
-            return next(filter(None, (self._flat_keys.get(part + path[match.end() :]) for part in parts)), None)
+        if is_flattened(path):
+            return self.any_key(f"{path}.weight")
         return self._usual_keys.get(usual_spelling(path))
+
+    def any_key(self, key: str) -> str | None:
+        """Like `key`, for a whole key, which may be a vector's."""
+        path, _, leaf = key.rpartition(".")
+        if is_flattened(path):
+            return next(filter(None, (self._flat_keys.get(f"{flat}_{leaf}") for flat in flat_spellings(path))), None)
+        return key if key in self.records else self.key(path) if leaf == "weight" else None
+
+    def prefixed(self, path: str) -> str:
+        """An adapter's path or key, with the base's own prefix for its tower."""
+        if not self.prefixes or path in self.records or usual_spelling(path) in self.paths:
+            return path
+        return with_prefix(path, self.prefixes)
 
     def weight(self, path: str) -> Weight | None:
         if (key := self.key(path)) is None:
@@ -129,7 +137,7 @@ class Base:
 
     @cached_property
     def _flat_keys(self) -> dict[str, str]:
-        return {path.replace(".", "_"): key for path, key in self._keys.items()}
+        return {key.replace(".", "_"): key for key in self.records}
 
     @cached_property
     def _sharing(self) -> dict[Hashable, list[str]]:
@@ -153,6 +161,10 @@ def _plain_records(checkpoint: Checkpoint) -> Tensors:
         elif key not in left_out:
             plain[key] = record
     return plain
+
+
+def with_prefix(path: str, prefixes: Mapping[str, str]) -> str:
+    return next((new + path[len(old) :] for old, new in prefixes.items() if path.startswith(old)), path)
 
 
 def usual_spelling(path: str) -> str:

@@ -1,6 +1,5 @@
 """Whether an adapter fits a base, and what merging the two would change."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,27 +19,23 @@ from ckpt_widgets.lora.merging.placing import (
     Placement,
     place_modules,
 )
-from ckpt_widgets.lora.merging.prefix_rules import prefix_rule
-from ckpt_widgets.lora.reading.adapter import Adapter
+from ckpt_widgets.lora.merging.prefix_rules import names_a_tower, names_agree, prefix_rule, tower_prefixes
+from ckpt_widgets.lora.merging.variants import Rework, place_variants
+from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.modules import ERROR, INFO, WARNING, Note
 from ckpt_widgets.lora.scanning.assumptions import Assumptions, layout_assumptions
 from ckpt_widgets.lora.scanning.summary import problem_notes, rank_notes
-from ckpt_widgets.model.adapter_names import unwrap
+from ckpt_widgets.model.adapter_names import SAVED_COPY, TOKENS, unwrap
 from ckpt_widgets.model.kinds import EMBEDDING, kind_of
+from ckpt_widgets.model.pipeline_parts import split_part
 from ckpt_widgets.model.words import weight_path
 
 UNSUPPORTED = "unsupported"
 
-_SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
 _FOREIGN_TENSORS = {
     "lora_E": "AdaLoRA",
     "lora_mid": "LoCon with a Tucker core",
-    "dora_scale": "kohya's DoRA (dora_scale)",
-    "hada_": "LoHa",
-    "lokr_": "LoKr",
     "oft_": "OFT",
-    "ia3_": "IA3",
-    "trainable_tokens": "trainable tokens",
     "lora_": "an unknown variant of LoRA",
 }
 
@@ -59,11 +54,13 @@ class Replacement:
 
 @dataclass(frozen=True)
 class Fit:
-    adapter: Adapter
+    adapter: AdapterIndex
     base: Base
     placements: list[Placement]
     replacements: list[Replacement]
+    reworks: list[Rework]
     rule: str  # rule text that fixes the adapter's keys
+    untie: bool  # whether an update leaves alone the layers that are tied to its own
 
     @property
     def ok(self) -> bool:
@@ -76,55 +73,97 @@ class Fit:
         return layout_assumptions(self.adapter, next(ways, None))
 
     @cached_property
+    def changed_keys(self) -> list[str]:
+        """The base's tensors that get an update. Those that are replaced whole are not among them."""
+        weights = (weight for each in self.placements if each.status == OK for weight in each.weights)
+        reworked = (each.key for each in self.reworks if each.status == OK)
+        return list(dict.fromkeys([*(piece.key for weight in weights for piece in weight.pieces), *reworked]))
+
+    @cached_property
+    def tie_warning(self) -> str:
+        """Trained tokens are left out: PEFT shares those with a tied head while it trains."""
+        tokens = {each.key for each in self.reworks if each.variant.method == TOKENS}
+        classes = (self.base.tied(key) for key in self.changed_keys if key not in tokens)
+        tied = next((keys for keys in classes if len(keys) > 1), None)
+        if not tied or self.untie:
+            return ""
+        return (
+            f"{' and '.join(tied)} are tied, so an update of one changes both, as in PEFT's merge. In training it "
+            "changed only its own layer: to get the trained model, pass adapter_untie=True"
+        )
+
+    @cached_property
     def frame(self) -> pd.DataFrame:
         rows = [
             (each.module.path, each.weights[0].pieces[0].key if each.weights else "", each.status, each.hint)
             for each in self.placements
         ]
+        rows += [(each.variant.path, each.key, each.status, each.hint) for each in self.reworks]
         rows += [(each.source, each.key, each.status, each.hint) for each in self.replacements]
         return pd.DataFrame(rows, columns=["module", "key", "status", "hint"])
 
     @cached_property
     def notes(self) -> list[Note]:
-        matched = sum(each.status in (OK, INCOMPLETE) for each in self.placements)
-        total = len(self.placements)
-        count = f"{matched:,} of {counted(total, 'module')} match{'es' * (total == 1)}"
+        statuses = {each.variant.path: each.status for each in self.reworks}
+        statuses |= {f"{each.module.path} {each.module.name}": each.status for each in self.placements}
+        for each in self.placements:  # a pair with a DoRA scale or a difference for its bias is one module
+            statuses.pop(each.module.path, None)
+        matched, total = sum(status in (OK, INCOMPLETE) for status in statuses.values()), len(statuses)
+        count = f"{matched:,} of {counted(total, 'module')} {'matches' if total == 1 else 'match'}"
         if self.rule:
-            count += f". The adapter's keys have another prefix than the base's; this rule mends them: {self.rule}"
+            count += f". The adapter's keys have another prefix than the base's; this rule fixes them: {self.rule}"
         notes = [Note(INFO if matched == total > 0 else ERROR, count)]
         if obstacle := self.adapter.config.obstacle:
             notes.append(Note(ERROR, obstacle.removesuffix(".")))
         notes += problem_notes(self.adapter.modules)
+        if self.base.prefixes:
+            swaps = listed(f"{old or 'its top'} as {new or 'the top'}" for old, new in self.base.prefixes.items())
+            notes.append(Note(INFO, f"The adapter's keys have other prefixes than the base's. Took {swaps}"))
         return [*notes, *_about_misfits(self), *_about_scale(self), *_about_weights(self), *_about_saved(self)]
 
 
-def fit_adapter(adapter: Adapter, base: Checkpoint) -> Fit:
+def fit_adapter(adapter: AdapterIndex, base: Checkpoint, *, untie: bool = False) -> Fit:
     """It reads the two indexes, and of the values only a row of a head that may be tied."""
     index = Base(base)
+    paths = [] if adapter.is_plain else [each.path for each in (*adapter.modules, *adapter.variants)]
+    index.prefixes = _known_prefixes(paths, adapter, index)
     replacements = list(_find_replacements(adapter, index))
     for each in replacements:  # an update lands on the resized embedding
         if each.status == OK and each.key in index.records:
             for key in [each.key] if each.is_own_copy else index.tied(each.key):
                 index.shapes[key] = each.record.shape
     placements = [] if adapter.is_plain else place_modules(adapter, index)
-    is_astray = any(each.status == MISSING for each in placements)
-    rule = prefix_rule([module.path for module in adapter.modules], index) if is_astray else ""
-    return Fit(adapter, index, placements, replacements, rule)
+    reworks = list(place_variants(adapter, index))
+    is_astray = any(each.status == MISSING for each in (*placements, *reworks))
+    return Fit(adapter, index, placements, replacements, reworks, prefix_rule(paths, index) if is_astray else "", untie)
 
 
-def _find_replacements(adapter: Adapter, base: Base) -> Iterator[Replacement]:
-    used = {key for module in adapter.modules for key in module.keys.values()}
-    for source, record in adapter.checkpoint.records.items():
-        if source in used or ".original_module." in source or adapter.is_plain:
-            continue
-        key = unwrap(_SAVED_COPY.sub("", source))[0]
-        if key not in base.records and key.endswith(".weight"):
-            key = base.key(weight_path(key)) or key
-        is_copy = bool(_SAVED_COPY.search(source)) or any(_is_inside(key, name) for name in _saved_names(adapter))
+def _known_prefixes(paths: list[str], adapter: AdapterIndex, base: Base) -> dict[str, str]:
+    """Those that are no guess. One prefix on all keys may as well mean another model, so that only gets a rule."""
+    prefixes = tower_prefixes(paths, base)
+    strays = [
+        path for path in (unwrap(path)[0] for path in paths) if path.startswith(tuple(prefixes)) and not base.key(path)
+    ]
+    has_towers = (
+        len(prefixes) > 1 or len(strays) < len(paths) or any(map(names_a_tower, (*prefixes, *prefixes.values())))
+    )
+    if has_towers and all(names_agree(old, new) for old, new in prefixes.items()):
+        return prefixes
+    # GPT-2 has a module named transformer, so that is a pipeline's part only if something else says so.
+    (part, *other_parts) = {split_part(path)[0] for path in paths} or {""}
+    is_part = part not in ("", "transformer") or part in adapter.config.parts or base.config.is_diffusers
+    return prefixes if is_part and not other_parts and prefixes == {f"{part}.": ""} else {}
+
+
+def _find_replacements(adapter: AdapterIndex, base: Base) -> Iterator[Replacement]:
+    for source, record in adapter.saved.items():
+        key = base.prefixed(unwrap(SAVED_COPY.sub("", source))[0])
+        key = base.any_key(key) or key
+        is_copy = bool(SAVED_COPY.search(source)) or any(_is_inside(key, name) for name in _saved_names(adapter))
         yield Replacement(source, key, record, is_copy, *_judge(key, record, base, is_copy=is_copy))
 
 
-def _saved_names(adapter: Adapter) -> list[str]:
+def _saved_names(adapter: AdapterIndex) -> list[str]:
     return adapter.config.names("modules_to_save")
 
 
@@ -150,6 +189,7 @@ def _judge(key: str, record: TensorRecord, base: Base, *, is_copy: bool) -> tupl
 
 def _about_misfits(fit: Fit) -> Iterator[Note]:
     misfits = [(each.module.name, each.status, each.hint) for each in fit.placements if each.status != INCOMPLETE]
+    misfits += [(f"{each.variant.path} ({each.variant.method})", each.status, each.hint) for each in fit.reworks]
     misfits += [(each.source, each.status, each.hint) for each in fit.replacements]
     groups: dict[str, list[tuple[str, str]]] = {}
     for name, status, hint in misfits:
@@ -172,16 +212,15 @@ def _about_scale(fit: Fit) -> Iterator[Note]:
 
 def _about_weights(fit: Fit) -> Iterator[Note]:
     base, placed = fit.base, [each for each in fit.placements if each.status == OK]
-    keys = list(dict.fromkeys(piece.key for each in placed for weight in each.weights for piece in weight.pieces))
-    if tied := next((base.tied(key) for key in keys if len(base.tied(key)) > 1), None):
-        yield Note(WARNING, f"{' and '.join(tied)} are tied, so an update of one changes both, as in PEFT's merge")
+    if fit.tie_warning:
+        yield Note(WARNING, fit.tie_warning)
     quantized = base.checkpoint.quantized
     if refusal := next((weight.refusal for weight in quantized.values() if weight.refusal), ""):
         yield Note(ERROR, f"The base cannot be dequantized. {refusal.removesuffix('.')}")
     elif quantized:
         schemes = listed(sorted({weight.scheme for weight in quantized.values()}))
         yield Note(INFO, f"The base is quantized ({schemes}), so a merge dequantizes all of it first")
-    for key in keys:
+    for key in fit.changed_keys:
         dtype = base.records[key].dtype
         if key not in base.unpacked and (not is_floating(dtype) or dtype.startswith("float4")):
             yield Note(ERROR, f"{key} is {dtype} with no scales that we know. Use the unquantized base")
@@ -199,7 +238,9 @@ def _about_weights(fit: Fit) -> Iterator[Note]:
 def _about_saved(fit: Fit) -> Iterator[Note]:
     whole = [each for each in fit.replacements if each.status == OK]
     for label, is_copy in (("modules_to_save", True), ("The adapter also", False)):
-        if keys := [each.key + f" ({each.hint})" * bool(each.hint) for each in whole if each.is_own_copy == is_copy]:
+        if keys := [
+            f"{each.key} ({each.hint})" if each.hint else each.key for each in whole if each.is_own_copy == is_copy
+        ]:
             yield Note(INFO, f"{label} replaces {counted(len(keys), 'tensor')}: {listed(keys)}")
     for name in _saved_names(fit.adapter):
         is_saved = any(_is_inside(each.key, name) for each in fit.replacements)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import sqrt
 from typing import Any
@@ -14,24 +14,29 @@ from ckpt_widgets.core.blobs import ArrayBlob
 from ckpt_widgets.core.dtypes import is_floating
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord, computed_record
-from ckpt_widgets.core.scanning.scan import stats_frame
 from ckpt_widgets.core.values import read_array
-from ckpt_widgets.core.wording import counted, listed
+from ckpt_widgets.core.wording import counted
 from ckpt_widgets.export.report import MergeReport
 from ckpt_widgets.formats.contents import Tensors
-from ckpt_widgets.lora import Adapter, Fit, Layout, fit_adapter, read_adapter, scan_experts
 from ckpt_widgets.lora.merging.base import Base, Piece
+from ckpt_widgets.lora.merging.fit import Fit, fit_adapter
 from ckpt_widgets.lora.merging.placing import Patch, Placement
-from ckpt_widgets.lora.merging.values import merged_values, rounding_error, wide_dtype
-from ckpt_widgets.lora.reading.config import CONFIG_FILE
-from ckpt_widgets.lora.reading.layout import repeated
+from ckpt_widgets.lora.merging.values import merged_record, rounding_error, wide_dtype
+from ckpt_widgets.lora.merging.variants import Step, reworked_values
+from ckpt_widgets.lora.reading.adapter import AdapterIndex, read_adapter
+from ckpt_widgets.lora.reading.layout import Layout, repeated
 from ckpt_widgets.lora.reading.modules import ERROR
+from ckpt_widgets.lora.reading.whole_model import adapter_half, base_half, holds_base
+from ckpt_widgets.lora.scanning.scan import scan_experts
+from ckpt_widgets.lora.scanning.summary import non_finite_notes
+from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE
 from ckpt_widgets.model.quantization.plain import plain_config, plain_metadata
-from ckpt_widgets.model.ties import heads
+from ckpt_widgets.model.ties import heads, tie_scales_output
 from ckpt_widgets.model.words import weight_path
 from ckpt_widgets.plan.plan import Plan
+from ckpt_widgets.plan.warning import warn_caller
 
-_ELEMENTS_TO_MEASURE = 2**27
+_ELEMENTS_TO_MEASURE = 2**24
 _USUAL_FLOATS = ("bfloat16", "float16", "float32")
 _ONE = TensorRecord("float32", (1, 1), ArrayBlob(np.ones((1, 1), np.float32)))
 
@@ -44,12 +49,22 @@ class _Change:
     weight: TensorRecord
     patches: list[Patch]
     dtype: str
+    steps: list[Step] = field(default_factory=list)  # they follow the patches
 
     def record(self, dtype: str) -> TensorRecord:
+        if self.steps:
+            patched = replace(self, steps=[]).record(wide_dtype(self.weight.dtype))
+            rework = partial(reworked_values, self.keys[0], patched, self.steps, dtype)
+            return computed_record(
+                rework,
+                dtype,
+                self.weight.shape,
+                file=self.weight.blob.name if self.weight.blob else "",
+                backend=self.weight.backend,
+            )
         if not self.patches and dtype == self.weight.dtype:
             return self.weight
-        compute = partial(merged_values, self.keys[0], self.weight, self.patches, dtype)
-        return computed_record(compute, dtype, self.weight.shape, backend=self.weight.backend)
+        return merged_record(self.keys[0], self.weight, self.patches, dtype)
 
 
 class Merge:
@@ -66,8 +81,21 @@ class Merge:
     def report(self, dtype: str | None = None) -> MergeReport:
         """`dtype` is what the merged weights are written in, if not the base's."""
         fit, patched = self._fit, [change for change in self._changes if change.patches]
-        notes = [f"Merged {counted(len(fit.placements), 'module')} of {self.adapter.name}."]
-        notes += [f"{note.text}." for note in fit.notes[1:]]
+        modules = len(fit.placements) + len(
+            {each.path for each in fit.adapter.variants} - {each.path for each in fit.adapter.modules}
+        )
+        notes = [f"Merged {counted(modules, 'module')} of {self.adapter.name}."]
+        notes += [f"{text}." for text in (*(note.text for note in fit.notes[1:]), fit.assumptions.text) if text]
+        changed = {
+            *(
+                key
+                for each in self._changes
+                if each.patches or each.steps
+                for key in each.keys
+                if key in self.checkpoint
+            ),
+            *(each.key for each in fit.replacements),
+        }
         narrow = [each for each in patched if (dtype or each.dtype) not in ("float32", "float64")]
         sample = narrow[:: sum(each.weight.numel for each in narrow) // _ELEMENTS_TO_MEASURE + 1]
         sums = np.array([(0, 0), *(rounding_error(each.weight, each.patches, dtype or each.dtype) for each in sample)])
@@ -79,14 +107,14 @@ class Merge:
                 f"The update was added in float32. Rounding to {dtype or sample[0].dtype} lost {loss:.1%} of it"
                 f"{measured}; export with dtype='float32' to keep it all."
             )
-        return MergeReport(len(fit.placements), len(fit.replacements), loss, notes)
+        return MergeReport(modules, len(fit.replacements), loss, notes, len(changed))
 
     def _build(self, *, is_wide: bool) -> Checkpoint:
         base = self._fit.base
         records = dict(base.records)
         for change in self._changes:
             is_widened = is_wide and is_floating(change.dtype)
-            dtype = wide_dtype(change.weight.dtype) if change.patches else change.weight.dtype
+            dtype = wide_dtype(change.weight.dtype) if change.patches or change.steps else change.weight.dtype
             records |= dict.fromkeys(change.keys, change.record(dtype if is_widened else change.dtype))
         parted = {key for key, to in base.ties.items() if records[key].identity != records[to].identity}
         for key in base.implied.keys() - parted:
@@ -94,10 +122,10 @@ class Merge:
 
         contents = base.checkpoint.contents
         meta = {key: value for key, value in plain_metadata(contents.meta).items() if key not in parted}
-        sidecars = {name: values for name, values in contents.sidecars.items() if name != CONFIG_FILE}
+        sidecars = {name: values for name, values in contents.sidecars.items() if name != ADAPTER_CONFIG_FILE}
         if base.config:
-            sidecars["config.json"] = meta["config"] = _merged_config(self._fit, is_untied=bool(heads(parted)))
-        groups = {base.checkpoint.group: records}
+            sidecars[CONFIG_FILE] = meta["config"] = _merged_config(self._fit, is_untied=bool(heads(parted)))
+        groups = contents.groups | {base.checkpoint.group: records}
         # Its own stamp, or it would compare equal to the base.
         return Checkpoint(replace(contents, groups=groups, meta=meta, sidecars=sidecars, stamps=[object()]))
 
@@ -109,23 +137,31 @@ def merge_adapter(
     scale: float | None = None,
     rules: str = "",
     layout: Mapping[str, Any] | None = None,
+    untie: bool = False,
 ) -> Merge:
     """Refuses all that would not give the adapted model's weights. `rules` rename or drop the adapter's keys."""
     try:
         chosen = Layout(**layout or {})
     except TypeError as error:
         raise CheckpointError(f"adapter_layout takes order, orientation, shared and experts ({error}).") from error
+    adapter = as_checkpoint(adapter)
+    if adapter == base and holds_base(base):
+        base, adapter = base_half(base), adapter_half(adapter)
     parsed = read_renamed(adapter, rules, chosen, base=base, scale=scale)
-    fit = fit_adapter(parsed, base)
+    fit = fit_adapter(parsed, base, untie=untie)
     causes = [note.text for note in fit.notes if note.level == ERROR] or _faults_in_values(parsed, fit)
     if causes:
         lines = "".join(f"\n- {cause}" for cause in causes)
         advice = f"\nPass adapter_rules={fit.rule!r}." if fit.rule else ""
         raise CheckpointError(f"{parsed.checkpoint.name} cannot be merged into {base.name}:{lines}{advice}")
+    if fit.tie_warning:
+        warn_caller(f"{fit.tie_warning}.")
     return Merge(fit)
 
 
-def read_renamed(source: Any, rules: str, layout: Layout, *, base: Checkpoint | None, scale: float | None) -> Adapter:
+def read_renamed(
+    source: Any, rules: str, layout: Layout, *, base: Checkpoint | None, scale: float | None
+) -> AdapterIndex:
     """The adapter under the keys that `rules` give. Its config still speaks of the old ones."""
     checkpoint, former_keys = as_checkpoint(source), {}
     if rules:
@@ -135,15 +171,15 @@ def read_renamed(source: Any, rules: str, layout: Layout, *, base: Checkpoint | 
     return read_adapter(checkpoint, layout, base=base, scale=scale, former_keys=former_keys)
 
 
-def _faults_in_values(adapter: Adapter, fit: Fit) -> list[str]:
+def _faults_in_values(adapter: AdapterIndex, fit: Fit) -> list[str]:
+    if adapter.variants and not adapter.modules:
+        return [note.text for note in non_finite_notes(adapter)]
     scan = scan_experts(adapter)
     if faults := [note.text for note in scan.notes if note.level == ERROR]:
         return faults
-    saved = stats_frame({each.source: each.record for each in fit.replacements if each.is_own_copy})
-    if spoilt := saved.index[saved["nan"] > 0].tolist():
-        return [f"There is NaN in {listed(spoilt)}"]
     changes_something = (
         scan.table["norm"][scan.table["matrix"] == "BA"].any()
+        or adapter.variants
         or any(module.keys.keys() & {"bias", "magnitude"} for module in adapter.modules)
         or any(_differs(each.record, fit.base.records.get(each.key)) for each in fit.replacements)
     )
@@ -160,6 +196,8 @@ def _differs(record: TensorRecord, stored: TensorRecord | None) -> bool:
 def _plan_changes(fit: Fit) -> list[_Change]:
     base = fit.base
     copies = {each.key for each in fit.replacements if each.is_own_copy}
+    if fit.untie:
+        copies |= set(fit.changed_keys)
     usual_float = _usual_float(base)
     changes: dict[str, _Change] = {}
 
@@ -180,6 +218,8 @@ def _plan_changes(fit: Fit) -> list[_Change]:
     for placement in fit.placements:
         for patch in _patches(placement, fit):
             change(patch.piece.key).patches.append(patch)
+    for rework in fit.reworks:
+        change(rework.key).steps.extend(filter(None, [rework.step]))
     return list(changes.values())
 
 
@@ -210,7 +250,7 @@ def _usual_float(base: Base) -> str:
 
 def _merged_config(fit: Fit, *, is_untied: bool) -> dict[str, Any]:
     config = plain_config(fit.base.config.values)
-    if is_untied:
+    if is_untied and not tie_scales_output(fit.base.config):
         config["tie_word_embeddings"] = False
     for each in fit.replacements:
         stored = fit.base.records.get(each.key)

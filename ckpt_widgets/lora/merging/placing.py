@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
+from ckpt_widgets.core.computed.joins import reshaped
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.lora.merging.base import Base, Piece, Weight
-from ckpt_widgets.lora.reading.adapter import Adapter
-from ckpt_widgets.lora.reading.modules import DENSE, PER_EXPERT, Module
+from ckpt_widgets.lora.reading.adapter import AdapterIndex
+from ckpt_widgets.lora.reading.modules import DENSE, PER_EXPERT, STACKED, Module
 from ckpt_widgets.model.adapter_names import unwrap
 from ckpt_widgets.model.orientation import experts_put_inputs_first, is_conv1d, is_named_conv1d
 from ckpt_widgets.model.templates import split_expert
@@ -52,12 +53,15 @@ class Placement:
             done = 0
             for piece in weight.pieces:
                 rows = left.narrow(0, done, done + piece.rows)
-                patches.append(Patch(piece, rows, right, self.scale, magnitude, is_transposed))
+                lengths = magnitude
+                if magnitude is not None and not is_transposed:
+                    lengths = reshaped(magnitude, (magnitude.numel,)).narrow(0, done, done + piece.rows)
+                patches.append(Patch(piece, rows, right, self.scale, lengths, is_transposed))
                 done += piece.rows
         return patches
 
 
-def place_modules(adapter: Adapter, base: Base) -> list[Placement]:
+def place_modules(adapter: AdapterIndex, base: Base) -> list[Placement]:
     placements = [_place(module, adapter, base) for module in adapter.modules]
     # A square weight fits either way round, so it goes the way of the others of its kind.
     settled: dict[object, set[bool]] = {}
@@ -82,8 +86,9 @@ def _family(module: Module) -> object:
     return module.kind, module.is_embedding, is_named_conv1d(module.path)
 
 
-def _place(module: Module, adapter: Adapter, base: Base) -> Placement:
+def _place(module: Module, adapter: AdapterIndex, base: Base) -> Placement:
     path, depth = unwrap(module.path)
+    path = base.prefixed(path)
     if module.kind in (DENSE, PER_EXPERT):
         placement = _check(module, [_single_weight(module, path, base)], adapter)
         # PEFT used to apply the adapter of a MultiheadAttention's out_proj twice, and still loads those files so.
@@ -123,7 +128,7 @@ def _single_weight(module: Module, path: str, base: Base) -> Weight | None:
     return base.weight(target) or (base.expert(container, module.first_expert, projection) if mark else None)
 
 
-def _place_experts(module: Module, container: str, projection: str, adapter: Adapter, base: Base) -> Placement:
+def _place_experts(module: Module, container: str, projection: str, adapter: AdapterIndex, base: Base) -> Placement:
     weights = [base.expert(container, expert, projection) for expert in range(module.count + 1)]
     if weights[0] and (weights[-1] or not all(weights[:-1])):
         hint = f"it has {module.count} experts, and the base has {'more' if weights[-1] else 'fewer'}"
@@ -134,7 +139,7 @@ def _place_experts(module: Module, container: str, projection: str, adapter: Ada
     return placement
 
 
-def _check(module: Module, weights: list[Weight | None], adapter: Adapter) -> Placement:
+def _check(module: Module, weights: list[Weight | None], adapter: AdapterIndex) -> Placement:
     placement = Placement(module, weights=list(filter(None, weights)), scale=module.scale)
     if not placement.weights:
         return placement.fail(MISSING, "the base has no such weight")
@@ -157,7 +162,7 @@ def _same(update: Shape, weight: Shape) -> bool:
     return update == weight or (update[:2] == weight[:2] and prod(update[2:]) == prod(weight[2:]) == 1)
 
 
-def _possible_ways(module: Module, weight: Weight, adapter: Adapter) -> tuple[bool, ...]:
+def _possible_ways(module: Module, weight: Weight, adapter: AdapterIndex) -> tuple[bool, ...]:
     if module.is_embedding or weight.is_transposed:
         return (True,)
     if module.is_peft_fused:
@@ -169,13 +174,19 @@ def _possible_ways(module: Module, weight: Weight, adapter: Adapter) -> tuple[bo
     return (False, True) if may_be_conv1d and module.kind == DENSE else (False,)
 
 
-def _expected_way(placement: Placement, adapter: Adapter, base: Base) -> bool | None:
+def _expected_way(placement: Placement, adapter: AdapterIndex, base: Base) -> bool | None:
     module, key = placement.module, placement.weights[0].pieces[0].key
     if module.kind == DENSE:
         if (known := is_conv1d(module.path, base.config)) is not None:
             return known
-        return bool(adapter.config.values.get("fan_in_fan_out")) if adapter.config.is_peft else None
+        return adapter.config.is_inputs_first
     if module.is_peft_fused:
         is_old = adapter.config.takes_experts_inputs_first
         return None if is_old is None else is_old or experts_put_inputs_first(key, base.records, base.config)
-    return None if adapter.layout.orientation == "auto" else adapter.layout.orientation == "transposed"
+    if adapter.layout.orientation == "auto":
+        return (
+            adapter.config.is_inputs_first
+            if module.kind == STACKED and "fan_in_fan_out" in adapter.config.values
+            else None
+        )
+    return adapter.layout.orientation == "transposed"

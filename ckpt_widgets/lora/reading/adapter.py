@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
@@ -13,27 +14,52 @@ from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.limits import MAX_KEYS, check_limit
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import read_array
+from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.lora.reading.config import AdapterConfig, read_config
 from ckpt_widgets.lora.reading.layout import Layout, Views, orient, rank_of, repeated, unfuse
 from ckpt_widgets.lora.reading.modules import DENSE, FUSED, PER_EXPERT, STACKED, Module
 from ckpt_widgets.lora.reading.plain import plain_experts
-from ckpt_widgets.model.adapter_names import PairKeys, absent_key, find_pairs, is_numbered_expert, unwrap
+from ckpt_widgets.model.adapter_names import (
+    PairKeys,
+    VariantKeys,
+    absent_key,
+    find_pairs,
+    find_variants,
+    is_numbered_expert,
+    unwrap,
+)
 from ckpt_widgets.model.config import expert_count
 from ckpt_widgets.model.templates import split_expert
 from ckpt_widgets.model.words import PROJECTIONS, is_projection, names_experts, projection_of
 
 
 @dataclass(frozen=True)
-class Adapter:
+class AdapterIndex:
     checkpoint: Checkpoint
     config: AdapterConfig
     layout: Layout
     modules: list[Module]  # plain expert weights where the checkpoint has no factors
-    is_scale_given: bool = False
+    variants: list[VariantKeys]
 
     @property
     def is_plain(self) -> bool:
-        return not self.modules or "W" in self.modules[0].keys
+        return "W" in self.modules[0].keys if self.modules else not self.variants
+
+    @property
+    def is_scale_given(self) -> bool:
+        return self.config.given_scale is not None
+
+    def is_rank_in_doubt(self, module: Module) -> bool:
+        """Whether its scale rests on a config that gives another rank than its factors have."""
+        has_own_scale = self.is_scale_given or "alpha" in module.keys
+        return not (module.problem or has_own_scale) and module.stated_rank not in (None, module.rank)
+
+    @cached_property
+    def saved(self) -> Tensors:
+        """The tensors that it holds whole, such as a new head."""
+        used = {key for each in (*self.modules, *self.variants) for key in each.keys.values()}
+        records = {} if self.is_plain else self.checkpoint.records
+        return {key: record for key, record in records.items() if key not in used and ".original_module." not in key}
 
 
 def read_adapter(
@@ -43,7 +69,7 @@ def read_adapter(
     base: Checkpoint | None = None,
     scale: float | None = None,
     former_keys: Mapping[str, str] | None = None,
-) -> Adapter:
+) -> AdapterIndex:
     """It reads no values but `alpha` scalars.
 
     `scale` replaces every module's alpha / rank. `former_keys` has, for keys that were renamed, the file's own.
@@ -51,16 +77,18 @@ def read_adapter(
     if scale is not None and not (isinstance(scale, int | float) and math.isfinite(scale)):
         raise CheckpointError(f"The adapter's scale must be a finite number, usually alpha / rank, not {scale!r}.")
     checkpoint, layout = as_checkpoint(source), layout or Layout()
-    config = read_config(checkpoint)
+    config = read_config(checkpoint, scale)
     with gc_paused():
-        pairs = find_pairs(checkpoint.records)
+        pairs, variants = find_pairs(checkpoint.records), find_variants(checkpoint.records)
         reader = _PairReader(checkpoint, config, layout, pairs, base)
-        modules = [reader.read(pair, scale, former_keys or {}) for pair in pairs] or list(plain_experts(checkpoint))
+        modules = [reader.read(pair, former_keys or {}) for pair in pairs]
+        if not (modules or variants):
+            modules = list(plain_experts(checkpoint))
     check_limit(checkpoint.name, "expert matrices", sum(module.count for module in modules), MAX_KEYS)
-    return Adapter(checkpoint, config, layout, modules, scale is not None)
+    return AdapterIndex(checkpoint, config, layout, modules, variants)
 
 
-def _parameter_order(name: str) -> int:
+def parameter_order(name: str) -> int:
     projection = projection_of(name)
     return PROJECTIONS.index(projection) if projection in PROJECTIONS else 2
 
@@ -82,7 +110,7 @@ class _PairReader:
         self._names_any_experts = any(names_experts(path) for path, _ in self._wrappers)
         self._expert_count = expert_count(checkpoint) or (_count_experts(base) if base is not None else None)
 
-    def read(self, pair: PairKeys, scale: float | None, former_keys: Mapping[str, str]) -> Module:
+    def read(self, pair: PairKeys, former_keys: Mapping[str, str]) -> Module:
         path, depth = unwrap(pair.path)
         parameter = self._parameter(path, depth, pair.adapter)
         target = f"{path}.{parameter}" if parameter else path
@@ -110,7 +138,7 @@ class _PairReader:
             module.problem = f"{a}, but {b}"
         if "B" in module.views and math.prod(module.views["B"].shape[3:]) > 1 and not module.problem:
             module.problem = f"{pair.keys['B']} has a kernel of its own, so the update is not the product BA"
-        module.scale = scale if scale is not None else self._scale(module, config_paths)
+        module.scale = self._scale(module, config_paths)
         return module
 
     def _parameter(self, path: str, depth: int, adapter: str) -> str:
@@ -122,7 +150,7 @@ class _PairReader:
         takes_bare_names = not is_targeted_module and (wrappers > 1 or names_experts(path))
         found = {name for owner, name in self._targets if owner and f".{path}".endswith(f".{owner}")}
         found = found or {name for owner, name in self._targets if not owner and takes_bare_names}
-        ordered = sorted(found, key=lambda name: (_parameter_order(name), name), reverse=True)
+        ordered = sorted(found, key=lambda name: (parameter_order(name), name), reverse=True)
         return ordered[depth] if len(ordered) == wrappers > depth else ""
 
     def _usable_factors(self, module: Module) -> Views:
@@ -206,6 +234,8 @@ class _PairReader:
         return True
 
     def _scale(self, module: Module, config_paths: list[str]) -> float | None:
+        if self._config.given_scale is not None:
+            return self._config.given_scale
         alpha = None
         if (key := module.keys.get("alpha")) is not None:
             if self._records[key].numel != 1 or self._records[key].blob is None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ckpt_widgets.lora.reading.adapter import Adapter
+from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.layout import CHOICES
 from ckpt_widgets.lora.reading.modules import DENSE, FUSED, STACKED, Module
 
@@ -13,7 +13,7 @@ class Assumptions:
     choices: dict[str, str]  # the settings of `Layout` that matter here, each with the value in use
 
 
-def layout_assumptions(adapter: Adapter, by_base: bool | None = None) -> Assumptions:
+def layout_assumptions(adapter: AdapterIndex, by_base: bool | None = None) -> Assumptions:
     """`by_base` is whether the shapes of a base show that the fused updates are transposed."""
     modules, layout = [] if adapter.is_plain else adapter.modules, adapter.layout
     stacks = [module for module in modules if module.kind in (STACKED, FUSED)]
@@ -39,7 +39,7 @@ def may_hold_experts(module: Module) -> bool:
     return module.kind == DENSE and is_container and module.stated_rank != module.rank
 
 
-def _orientation(adapter: Adapter, module: Module, by_base: bool | None) -> tuple[str, str]:
+def _orientation(adapter: AdapterIndex, module: Module, by_base: bool | None) -> tuple[str, str]:
     if not module.is_peft_fused:
         sides = {"A": ["rank", "in"], "B": ["out", "rank"]}
         shapes = [f"{role} [experts, {', '.join(sides[role][:: -1 if role in module.turned else 1])}]" for role in "AB"]

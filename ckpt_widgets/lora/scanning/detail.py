@@ -6,6 +6,7 @@ from typing import NamedTuple, TypedDict, cast
 import numpy as np
 from msgspec.structs import replace
 
+from ckpt_widgets.analysis.nonfinite import locate_nonfinite
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
@@ -50,6 +51,7 @@ class Matrix(Figures):
     shape: tuple[int, ...]
     dtype: str
     layout: str
+    bad_values: str  # where they are, in a sentence
     thumbnail: Thumbnail
     edges: np.ndarray
     counts: np.ndarray
@@ -116,16 +118,23 @@ def describe_expert(expert: Expert) -> Detail:
 
 def _describe_matrix(expert: Expert, role: str, values: np.ndarray) -> Matrix:
     stored, histogram = expert.stored[role], value_histogram(values, _BINS)
+    bad = locate_nonfinite(expert.views[role])
     return {
         **expert.figures[role],
         "key": expert.module.keys[role],
         "shape": values.shape,
         "dtype": stored.dtype,
         "layout": classify(stored.shape, stored.strides),
+        "bad_values": bad.sentence if bad.count else "",
         "thumbnail": _thumbnail(values.reshape(len(values), -1)),
         "edges": histogram.edges,
         "counts": histogram.counts,
     }
+
+
+def as_stored(expert: Expert, role: str) -> TensorRecord:
+    """One of its matrices, the way round that the file has it."""
+    return expert.views[role].permute((1, 0)) if role in expert.module.turned else expert.views[role]
 
 
 class RawValues(NamedTuple):
@@ -138,9 +147,7 @@ def raw_values(expert: Expert, role: str, start: int, stop: int) -> RawValues:
     """Elements `start` to `stop` of a matrix, and what the memory holds in their place."""
     if role not in expert.views:
         return RawValues([], np.zeros(0), np.zeros(0))
-    view, stored, module = expert.views[role], expert.stored[role], expert.module
-    if role in module.turned:
-        view = view.permute((1, 0))
+    view, stored, module = as_stored(expert, role), expert.stored[role], expert.module
     stop = max(min(stop, view.numel), start)
     indices = np.unravel_index(np.arange(start, stop), view.shape)
     labels = [", ".join(map(str, index)) for index in zip(*indices, strict=True)]

@@ -12,7 +12,7 @@ import pandas as pd
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.keys import natural_order
 from ckpt_widgets.core.tasks import Progress, run_tasks
-from ckpt_widgets.lora.reading.adapter import Adapter
+from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.layout import Views
 from ckpt_widgets.lora.reading.modules import DENSE, INFO, Module, Note
 from ckpt_widgets.lora.reading.plain import weight_view
@@ -27,7 +27,7 @@ _PUBLIC_COLUMNS = ["module", "matrix", "expert", *FIGURES, "rank", "scale", "key
 
 @dataclass(frozen=True)
 class ExpertScan:
-    adapter: Adapter
+    adapter: AdapterIndex
     table: pd.DataFrame  # the frame with plain number columns, `owner` (a position in adapter.modules) and `ratio`
 
     @cached_property
@@ -45,10 +45,12 @@ class ExpertScan:
         return [*self.findings, Note(INFO, assumed.text)] if "order" in assumed.choices else self.findings
 
 
-def scan_experts(adapter: Adapter, *, executor: Executor | None = None, progress: Progress | None = None) -> ExpertScan:
+def scan_experts(
+    adapter: AdapterIndex, *, executor: Executor | None = None, progress: Progress | None = None
+) -> ExpertScan:
     modules = adapter.modules
     if not modules:
-        method = adapter.config.method
+        method = adapter.variants[0].method if adapter.variants else adapter.config.method
         cause = f"is a {method} adapter, with no LoRA factors" if method != "LORA" else "has no LoRA factors or experts"
         raise CheckpointError(
             f"{adapter.checkpoint.name} {cause}: no key is like lora_A, lora_down, gate_lora_a or experts.0.w1. If "
@@ -70,7 +72,7 @@ def scan_experts(adapter: Adapter, *, executor: Executor | None = None, progress
     return ExpertScan(adapter, _in_reading_order(table))
 
 
-def views_of(adapter: Adapter, module: Module) -> Views:
+def views_of(adapter: AdapterIndex, module: Module) -> Views:
     return weight_view(adapter.checkpoint, module) if adapter.is_plain else module.views
 
 
@@ -92,7 +94,7 @@ def _plan(modules: list[Module], views: list[Views]) -> tuple[list[list[int]], l
     return members, [Batch([views[i] for i in task], both) for task, both in zip(members, has_update, strict=True)]
 
 
-def _role_table(adapter: Adapter, views: list[Views], role: str, figures: np.ndarray) -> pd.DataFrame:
+def _role_table(adapter: AdapterIndex, views: list[Views], role: str, figures: np.ndarray) -> pd.DataFrame:
     modules = adapter.modules
     owner = np.repeat(np.arange(len(modules)), [module.count for module in modules])
     is_mica = adapter.config.values.get("init_lora_weights") == "mica"

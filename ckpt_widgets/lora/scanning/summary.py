@@ -6,21 +6,21 @@ import numpy as np
 import pandas as pd
 
 from ckpt_widgets.core.keys import format_ranges
-from ckpt_widgets.core.scanning.statistics import as_reals
+from ckpt_widgets.core.scanning.scan import stats_frame
 from ckpt_widgets.core.strides import classify
-from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import counted, listed
-from ckpt_widgets.lora.reading.adapter import Adapter
+from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.modules import DENSE, ERROR, FUSED, INFO, STACKED, WARNING, Level, Module, Note
 from ckpt_widgets.lora.scanning.assumptions import may_hold_experts
 from ckpt_widgets.lora.scanning.flags import DEAD, NON_FINITE, OUTLIER, UNTRAINED
+from ckpt_widgets.model.roles import is_mask
 from ckpt_widgets.model.templates import split_layer
 
 _MOST_PROBLEMS = 10
 _VIEWS = {"transposed": "a transposed view", "slice": "a slice of a larger storage", "broadcast": "a broadcast"}
 
 
-def summarize(adapter: Adapter, table: pd.DataFrame) -> list[Note]:
+def summarize(adapter: AdapterIndex, table: pd.DataFrame) -> list[Note]:
     flagged = table[table["flag"] != ""]
     # BA is flagged with its factors, so it is worth a sentence only where they are not.
     is_factor = flagged["matrix"] != "BA"
@@ -28,7 +28,7 @@ def summarize(adapter: Adapter, table: pd.DataFrame) -> list[Note]:
     non_finite = flagged[flagged["flag"] == NON_FINITE]
     faults = [
         *_about_experts(adapter, non_finite, ERROR),
-        *_about_vectors(adapter),
+        *non_finite_notes(adapter),
         *problem_notes(adapter.modules),
         *_about_experts(adapter, flagged[flagged["flag"].isin([OUTLIER, DEAD])], WARNING),
     ]
@@ -46,9 +46,8 @@ def problem_notes(modules: Sequence[Module]) -> list[Note]:
     return [Note(ERROR, text) for text in problems[:_MOST_PROBLEMS] + more]
 
 
-def rank_notes(adapter: Adapter, level: Level) -> Iterator[Note]:
-    odd = [module for module in adapter.modules if not module.problem and module.stated_rank not in (None, module.rank)]
-    if odd and not adapter.is_scale_given and (odd := [module for module in odd if "alpha" not in module.keys]):
+def rank_notes(adapter: AdapterIndex, level: Level) -> Iterator[Note]:
+    if odd := list(filter(adapter.is_rank_in_doubt, adapter.modules)):
         yield Note(
             level,
             f"The config gives rank {odd[0].stated_rank} for {odd[0].name}, but its factors have rank {odd[0].rank} "
@@ -56,7 +55,7 @@ def rank_notes(adapter: Adapter, level: Level) -> Iterator[Note]:
         )
 
 
-def _about_experts(adapter: Adapter, rows: pd.DataFrame, level: Level) -> Iterator[Note]:
+def _about_experts(adapter: AdapterIndex, rows: pd.DataFrame, level: Level) -> Iterator[Note]:
     """One sentence for each finding, shared by the layers in which it is the same."""
     findings: dict[tuple[str, str], list[int]] = {}
     for (label, fault), (module, experts, ratios) in _gather(adapter, rows).items():
@@ -74,7 +73,7 @@ def _about_experts(adapter: Adapter, rows: pd.DataFrame, level: Level) -> Iterat
         yield Note(level, label + text)
 
 
-def _gather(adapter: Adapter, rows: pd.DataFrame) -> dict[tuple[str, str], tuple[Module, list[int], list[float]]]:
+def _gather(adapter: AdapterIndex, rows: pd.DataFrame) -> dict[tuple[str, str], tuple[Module, list[int], list[float]]]:
     has_nan, has_inf = rows["nan"] > 0, rows["inf"] > 0
     faults = np.select(
         [has_nan & has_inf, has_nan, has_inf, rows["flag"] == DEAD, rows["ratio"] > 1, rows["ratio"] < 1],
@@ -112,13 +111,24 @@ def _predicate(fault: str, is_many: bool, ratios: list[float]) -> str:
     return f"{hold} {fault}"
 
 
-def _about_vectors(adapter: Adapter) -> Iterator[Note]:
-    """DoRA's magnitudes, biases and alphas have no cell in the heatmap, but a NaN in one spoils its module."""
+def non_finite_notes(adapter: AdapterIndex) -> Iterator[Note]:
+    """Saved heads, DoRA's magnitudes, biases and alphas have no cell in the heatmap, but one NaN spoils a model."""
     records = adapter.checkpoint.records
-    keys = [key for module in adapter.modules for role, key in module.keys.items() if role not in ("A", "B", "W")]
-    bad = [key for key in keys if records[key].blob and not np.isfinite(as_reals(read_array(records[key]))).all()]
-    if bad:
+    keys = [
+        key
+        for each in (*adapter.modules, *adapter.variants)
+        for role, key in each.keys.items()
+        if role not in ("A", "B", "W")
+    ]
+    saved = [key for key, record in adapter.saved.items() if not is_mask(key, record.shape)]
+    if not (readable := {key: records[key] for key in (*keys, *saved) if records[key].blob}):
+        return
+    stats = stats_frame(readable)
+    if bad := stats.index[(stats["nan"] + stats["inf"] > 0) & stats.index.isin(keys)].tolist():
         yield Note(ERROR, f"{listed(bad)} {'hold' if len(bad) > 1 else 'holds'} NaN or infinity")
+    for column, fault in (("nan", "NaN"), ("inf", "infinity")):
+        if bad := stats.index[(stats[column] > 0) & stats.index.isin(saved)].tolist():
+            yield Note(ERROR, f"There is {fault} in {listed(bad)}, which the adapter holds whole")
 
 
 def _about_untrained(table: pd.DataFrame) -> Iterator[Note]:
@@ -135,7 +145,7 @@ def _about_untrained(table: pd.DataFrame) -> Iterator[Note]:
         yield Note(INFO, f"The {rest}adapter is untrained: {zero}")
 
 
-def _about_memory(adapter: Adapter, non_finite: pd.DataFrame) -> Iterator[Note]:
+def _about_memory(adapter: AdapterIndex, non_finite: pd.DataFrame) -> Iterator[Note]:
     """Whether a kernel that takes the raw pointer would see other values than indexing gives."""
     records = adapter.checkpoint.records
     stacks = [module for module in adapter.modules if module.kind in (STACKED, FUSED)]
@@ -155,7 +165,7 @@ def _about_memory(adapter: Adapter, non_finite: pd.DataFrame) -> Iterator[Note]:
         yield Note(INFO, f"{subject} contiguous, so memory layout is not to blame: the bad values are in the data")
 
 
-def _about_settings(adapter: Adapter) -> Iterator[Note]:
+def _about_settings(adapter: AdapterIndex) -> Iterator[Note]:
     if adapter.is_plain:
         checkpoint, keys = adapter.checkpoint, [module.keys["W"] for module in adapter.modules]
         if packed := [key for key in keys if key in checkpoint.quantized and checkpoint.quantized[key].refusal]:
