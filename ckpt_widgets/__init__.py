@@ -7,6 +7,7 @@ from ckpt_widgets.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ckpt_widgets import plots, samples
+    from ckpt_widgets.adapter import Adapter
     from ckpt_widgets.analysis.combining import combine
     from ckpt_widgets.analysis.diff import diff
     from ckpt_widgets.analysis.findings import findings
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DROP",
+    "Adapter",
     "Checkpoint",
     "CheckpointError",
     "CheckpointExplorer",
@@ -67,6 +69,7 @@ __all__ = [
 
 # Imported on first use, so that opening a file pays for neither widgets nor torch.
 _HOMES = {
+    "Adapter": "adapter",
     "Checkpoint": "checkpoint",
     "CheckpointError": "core.errors",
     "CheckpointExplorer": "widgets.explorer",

@@ -14,6 +14,7 @@ from ckpt_widgets.assist.shapes import shape_hint
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import counted, listed
+from ckpt_widgets.model.adapter_names import is_factor
 from ckpt_widgets.plan.conversion import Conversion
 from ckpt_widgets.plan.hooks import Hooks
 from ckpt_widgets.plan.plan import Plan
@@ -62,6 +63,7 @@ class Converter:
         adapter_scale: float | None = None,
         adapter_rules: str | os.PathLike[str] = "",
         adapter_layout: Mapping[str, Any] | None = None,
+        adapter_untie: bool = False,
     ) -> None:
         hooks = Hooks(
             source2target_rule or self._override("source2target_rule"),
@@ -73,6 +75,7 @@ class Converter:
             "adapter_scale": adapter_scale,
             "adapter_rules": adapter_rules or None,
             "adapter_layout": adapter_layout,
+            "adapter_untie": adapter_untie or None,
         }
         self.adapter_options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         if self.adapter_options and adapter is None:
@@ -190,7 +193,7 @@ class Converter:
 
         if unknown := options.keys() - ExportOptions.__annotations__.keys():
             raise TypeError(f"export() got an unexpected keyword argument {min(unknown)!r}")
-        conversion = self._convert(missing, unexpected, dtype)
+        conversion = self._convert(missing, unexpected, dtype, destination=path)
         return export_conversion(
             conversion,
             path,
@@ -296,6 +299,7 @@ class Converter:
                 scale=options.get("adapter_scale"),
                 rules=read_rules(options.get("adapter_rules")),
                 layout=options.get("adapter_layout"),
+                untie=bool(options.get("adapter_untie")),
             )
             self._plan = self._plan.with_sides(self._merge.checkpoint, self.target)
 
@@ -316,14 +320,18 @@ class Converter:
         is_inherited = name not in vars(self) and getattr(type(self), name) is getattr(Converter, name)
         return None if is_inherited else getattr(self, name)
 
-    def _convert(self, missing: str | None, unexpected: str | None, dtype: Any) -> Conversion:
+    def _convert(self, missing: str | None, unexpected: str | None, dtype: Any, destination: Any = None) -> Conversion:
         if missing != "skip":
             refuse_incomplete(self.source, 'missing="skip" converts the part that is there.')
         unrounded = self._merge.wide.records if self._merge and dtype is not None else None
         conversion = self._plan.convert(missing=missing, unexpected=unexpected, dtype=dtype, unrounded=unrounded)
         if not self.source and not conversion.records:
             raise CheckpointError(f"{self.source.name} holds no tensors, so there is nothing to convert.")
-        return conversion
+        if not any(map(is_factor, self.source)):
+            return conversion
+        from ckpt_widgets.lora.editing.following import with_adapter_config
+
+        return with_adapter_config(conversion, destination)
 
     def _merge_report(self, conversion: Conversion) -> "MergeReport | None":
         dtype = conversion.dtype

@@ -1,0 +1,75 @@
+"""The adapter that comes nearest to the difference between a tuned model and its base."""
+
+from math import isfinite
+
+from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.core.dtypes import is_floating
+from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.wording import listed
+from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
+from ckpt_widgets.lora.editing.draft import Draft
+from ckpt_widgets.lora.editing.from_updates import Update, draft_for, is_stack, spectra_of, update_of
+from ckpt_widgets.lora.editing.low_rank import relative_error
+from ckpt_widgets.lora.merging.base import Base
+from ckpt_widgets.model.kinds import NORMALIZATION, kind_of
+from ckpt_widgets.model.roles import is_recomputed
+from ckpt_widgets.model.ties import differ
+from ckpt_widgets.model.words import weight_path
+
+
+def extracted(base: Checkpoint, tuned: Checkpoint, rank: int) -> tuple[Draft, dict[str, float]]:
+    """The draft, and by each module's path the error as a share of its update's norm.
+
+    What changed and can have no factors is held whole: vectors, resized tables, and tied weights, whose update would
+    reach only one of their layers.
+    """
+    before, after = Base(base), Base(tuned)
+    _check_comparable(before, after)
+    updates: dict[str, Update] = {}
+    errors: dict[str, float] = {}
+    whole: Tensors = {}
+    for key, new in after.records.items():
+        if key not in before.records or key in after.implied:
+            continue
+        old = before.records[key]
+        if not _has_factors(key, before, after):
+            whole |= {key: new} if differ(new, old) else {}
+            continue
+        spectra = spectra_of(new, old, rank, is_stack=is_stack(key, new.shape))
+        if not isfinite(squares := sum(spectrum.squares for spectrum in spectra)):
+            raise CheckpointError(f"{key} holds NaN or infinity in {base.name} or {tuned.name}. Use a sound step.")
+        if squares:
+            updates[key] = update_of(spectra, new, rank, 1.0, is_stack=is_stack(key, new.shape))
+            errors[key] = relative_error(spectra, rank)
+    if not updates:
+        raise CheckpointError(
+            f"No matrix of {tuned.name} differs from {base.name}'s, so there is no adapter to extract."
+        )
+    draft, keys = draft_for(
+        Checkpoint(Contents({MAIN_GROUP: before.records}, name=base.name, sidecars=base.contents.sidecars)),
+        updates,
+        whole,
+        {},
+    )
+    return draft, {path: errors[key] for path, key in keys.items()}
+
+
+def _has_factors(key: str, before: Base, after: Base) -> bool:
+    old, new = before.records[key], after.records[key]
+    is_matrix = len(new.shape) >= 2 and new.shape == old.shape and new.numel > 0 and is_floating(new.dtype)
+    if not is_matrix or len(before.tied(key)) > 1 or kind_of(key, after.records) == NORMALIZATION:
+        return False
+    # A bare parameter is adapted only where it is a stack of experts; a class token or a position table is not.
+    return weight_path(key) != key or (is_stack(key, new.shape) and min(new.shape) > 1)
+
+
+def _check_comparable(before: Base, after: Base) -> None:
+    for side, other in ((before, after), (after, before)):
+        name = side.checkpoint.name
+        if refusal := next((each.refusal for each in side.checkpoint.quantized.values() if each.refusal), ""):
+            raise CheckpointError(refusal)
+        if own := [k for k, r in side.records.items() if k not in other.records and not is_recomputed(k, r.shape)]:
+            raise CheckpointError(
+                f"No adapter can be extracted: only {name} has {listed(own)}. Give both the same keys first, with "
+                "Converter(tuned, base, rules).checkpoint()."
+            )

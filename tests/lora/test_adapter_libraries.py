@@ -1,0 +1,187 @@
+"""Adapters that go to or come from PEFT, diffusers and LyCORIS, judged by those libraries."""
+
+import copy
+from itertools import product
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+
+import ckpt_widgets as cw
+from tests.lora.test_merge_peft import FUSED, MIXTRAL, assert_same, causal, lora, trained
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+TOKENS = torch.arange(12).reshape(2, 6)
+
+
+def assert_same_outputs(found, expected):
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def logits_with(model, folder):
+    return peft.PeftModel.from_pretrained(copy.deepcopy(model), folder).eval()(TOKENS).logits
+
+
+@pytest.fixture(scope="module")
+def unet_run():
+    """A UNet, its adapter with mixed ranks and alphas, and a function that runs either."""
+    diffusers = pytest.importorskip("diffusers")
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+    sizes = {"block_out_channels": [8], "cross_attention_dim": 8, "attention_head_dim": 2, "norm_num_groups": 2}
+    unet = diffusers.UNet2DConditionModel(sample_size=8, layers_per_block=1, **blocks, **sizes).eval()
+    patterns = {"rank_pattern": {"to_k": 3}, "alpha_pattern": {"conv1": 1}}
+    adapted = trained(unet, lora(target_modules=["to_q", "to_k", "to_out.0", "conv1"], use_rslora=True, **patterns))
+    inputs = torch.randn(1, 4, 8, 8), 5, torch.randn(1, 3, 8)
+    return unet, adapted, lambda model: model(*inputs).sample
+
+
+def loaded(unet, path, style):
+    from diffusers.loaders import StableDiffusionLoraLoaderMixin as Loader
+
+    unet = copy.deepcopy(unet)
+    if style == "peft":
+        return peft.PeftModel.from_pretrained(unet, path)
+    tensors, alphas, metadata = Loader.lora_state_dict(str(path), return_lora_metadata=True)
+    Loader.load_lora_into_unet(tensors, alphas, unet, metadata=metadata)
+    return unet
+
+
+@pytest.mark.parametrize(("first", "second"), list(product(("peft", "diffusers", "kohya"), repeat=2)))
+def test_every_style_converts_to_every_other(tmp_path, unet_run, first, second):
+    unet, adapted, run = unet_run
+    adapter = cw.Adapter(cw.Adapter(adapted).export(tmp_path / "first", first).path)
+    if first == "kohya" != second:
+        with pytest.raises(cw.CheckpointError, match=r"through\(Converter\(base\)\)"):
+            adapter.export(tmp_path / "second", second)
+        adapter = adapter.through(cw.Converter(unet))
+    path = adapter.export(tmp_path / "second", second).path
+    assert_same_outputs(run(loaded(unet, path, second)), run(adapted))
+    merged = copy.deepcopy(unet)
+    merged.load_state_dict(cw.Converter(unet, adapter=path).state_dict())
+    assert_same_outputs(run(merged), run(adapted))
+
+
+def test_peft_loads_an_adapter_that_was_ported_to_fused_projections(tmp_path):
+    llama = causal("llama", pad_token_id=0)
+    phi = causal("phi3", pad_token_id=0, rms_norm_eps=llama.config.rms_norm_eps)
+    adapted = trained(
+        llama, lora(target_modules=["q_proj", "v_proj", "up_proj", "o_proj"], modules_to_save=["lm_head"])
+    )
+    rules = "{q,k,v}_proj -> qkv_proj | concat 0 groups=1\n{gate,up}_proj -> gate_up_proj | concat 0 groups=1"
+    converter = cw.Converter(llama, phi, rules)
+    phi.load_state_dict(converter.state_dict())
+    cw.Adapter(adapted).through(converter).export(tmp_path)
+    assert_same_outputs(logits_with(phi, tmp_path), adapted(TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "settings"),
+    [
+        ("llama", {}, {"target_modules": ["q_proj", "embed_tokens"]}),
+        ("gpt2", {}, {"target_modules": ["c_attn", "c_proj"]}),
+        ("mixtral", MIXTRAL, FUSED),
+        ("gpt_oss", MIXTRAL | {"intermediate_size": 16, "head_dim": 8}, FUSED),
+    ],
+)
+def test_peft_loads_what_is_combined_resized_ported_and_extracted(tmp_path, model_type, sizes, settings):
+    model = causal(model_type, **sizes).eval()
+    adapted = trained(model, lora(**settings)).eval()
+    adapter, expected = cw.Adapter(adapted), adapted(TOKENS).logits
+    made = {
+        "combined": cw.Adapter.combine([adapter, adapter], [3, -2]).resize(2),
+        "ported": adapter.through(cw.Converter(model)),
+        "extracted": cw.Adapter.extract(model, copy.deepcopy(adapted).merge_and_unload(), 2),
+    }
+    for name, each in made.items():
+        assert_same_outputs(logits_with(model, each.export(tmp_path / name).path), expected)
+
+
+def test_peft_loads_the_vectors_and_tied_weights_that_extract_holds_whole(tmp_path):
+    model = causal("gpt2").eval()
+    tuned = copy.deepcopy(model)
+    for parameter in tuned.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    cw.Adapter.extract(model, tuned, 16).export(tmp_path)
+    assert_same_outputs(logits_with(model, tmp_path), tuned(TOKENS).logits)
+
+
+def convolutions():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(8, 16, 3), nn.Conv2d(16, 16, 1), nn.Linear(24, 36), nn.Linear(36, 36))
+
+
+ALL = {"target_modules": ["0", "1", "2", "3"]}
+PEFT_VARIANTS = {
+    "loha": peft.LoHaConfig(r=2, alpha=3, alpha_pattern={"2": 7}, **ALL),
+    "loha with a core": peft.LoHaConfig(r=2, alpha=3, use_effective_conv2d=True, **ALL),
+    "lokr": peft.LoKrConfig(r=1, alpha=3, **ALL),
+    "lokr, whole": peft.LoKrConfig(r=8, alpha=3, **ALL),
+    "lokr, both factored": peft.LoKrConfig(r=1, alpha=3, decompose_both=True, use_effective_conv2d=True, **ALL),
+    "ia3": peft.IA3Config(feedforward_modules=["1", "3"], **ALL),
+}
+
+
+@pytest.mark.parametrize("config", PEFT_VARIANTS.values(), ids=PEFT_VARIANTS)
+def test_pefts_variants_merge_as_in_peft(tmp_path, config):
+    model = convolutions()
+    adapted = trained(model, config)
+    adapted.save_pretrained(tmp_path)
+    assert_same(cw.Converter(model, adapter=tmp_path).state_dict(), adapted.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("gpt2", peft.IA3Config()),
+        ("llama", peft.IA3Config()),
+        ("llama", lora(trainable_token_indices=[7, 3])),
+        ("gpt2", lora(trainable_token_indices={"wte": [5]})),
+        ("llama", peft.TrainableTokensConfig(token_indices=[1, 39])),
+    ],
+)
+def test_gains_and_tokens_merge_as_in_peft(tmp_path, model_type, config):
+    model = causal(model_type)
+    adapted = trained(model, config)
+    adapted.save_pretrained(tmp_path)
+    assert_same(cw.Converter(model, adapter=tmp_path).state_dict(), adapted.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("dora", [{}, {"dora_wd": True}, {"dora_wd": True, "wd_on_output": False}])
+@pytest.mark.parametrize(("algo", "rank"), [("lora", 2), ("loha", 2), ("lokr", 1), ("lokr", 64)])
+def test_kohyas_files_merge_as_lycoris_runs_them(tmp_path, algo, rank, dora):
+    lycoris = pytest.importorskip("lycoris")
+    model = convolutions()
+    tuned = copy.deepcopy(model)
+    network = lycoris.create_lycoris(tuned, 1.0, rank, 3, conv_dim=rank, conv_alpha=3, algo=algo, **dora)
+    network.apply_to()
+    for parameter in network.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    network.save_weights(str(tmp_path / "a.safetensors"), torch.float32, {})
+    assert any("dora_scale" in key for key in load_file(tmp_path / "a.safetensors")) == bool(dora)
+    images = torch.randn(1, 8, 5, 26)
+    model.load_state_dict(cw.Converter(model, adapter=tmp_path / "a.safetensors").state_dict())
+    assert_same_outputs(model(images), tuned(images))
+
+
+def test_a_file_with_both_base_and_adapter_merges_with_itself(tmp_path):
+    adapted = trained(causal("llama"), lora(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    torch.save(adapted.state_dict(), path := tmp_path / "pytorch_model.bin")
+    merged = cw.Converter(path, adapter=path, adapter_scale=3).state_dict()
+    assert_same(merged, adapted.merge_and_unload().state_dict())
+
+
+def test_a_tied_head_warns_and_untying_gives_the_trained_model(tmp_path):
+    model = causal("llama", tie_word_embeddings=True)
+    model.save_pretrained(tmp_path / "base")
+    adapted = trained(model, lora(target_modules=["lm_head"]))
+    adapted.save_pretrained(tmp_path / "adapter")
+    with pytest.warns(cw.CheckpointWarning, match="changes both.*adapter_untie=True"):
+        cw.Converter(tmp_path / "base", adapter=tmp_path / "adapter")
+    cw.Converter(tmp_path / "base", adapter=tmp_path / "adapter", adapter_untie=True).export(tmp_path / "merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert_same_outputs(merged(TOKENS).logits, adapted(TOKENS).logits)
