@@ -1,11 +1,14 @@
 import {
   Badge,
+  Button,
   type Column,
   Empty,
   Facts,
   formatInteger,
   formatNumber,
   formatShape,
+  formatValue,
+  GoTo,
   Heatmap,
   Histogram,
   Notice,
@@ -66,6 +69,7 @@ function MatrixCard({ matrix }: { matrix: Matrix }) {
       <span class="muted small clip" title={matrix.key}>
         {matrix.dtype}, {matrix.layout} in the file{thumbnail.is_turned && "; rows drawn across"}
       </span>
+      {matrix.bad_values && <span class="text-error small">{matrix.bad_values}</span>}
       {counts.length > 0 && (
         <Histogram label={`Histogram of ${matrix.matrix}`} edges={edges} counts={counts} height={44} />
       )}
@@ -132,7 +136,11 @@ interface CompareProps {
 /** Two experts' raw values. A stored value that differs from the indexed one is what a layout fault looks like. */
 export function Compare({ across, cells, names, isPlain }: CompareProps) {
   const [factor, setFactor] = useState("B");
-  const rows = useRows("lora.raw", { across, cells, role: isPlain ? "W" : factor });
+  const [moveTo, setMoveTo] = useState<{ index: number }>();
+  const question = { across, cells, role: isPlain ? "W" : factor };
+  const rows = useRows("lora.raw", question);
+  const bad = useQuery("lora.bad_values", question).data;
+  const jump = (stops: number[]) => setMoveTo({ index: stops.find((row) => row > (moveTo?.index ?? -1)) ?? stops[0] });
   const side = (order: "indexed" | "stored", at: number): Column<RawRow> => ({
     title: `${names[at]}, ${order === "indexed" ? "index" : "storage"} order`,
     align: "right",
@@ -140,7 +148,7 @@ export function Compare({ across, cells, names, isPlain }: CompareProps) {
       const value = row[order][at];
       const differs = !Object.is(value, row.indexed[at]);
       const tone = value !== null && !Number.isFinite(value) ? "text-error" : differs ? "text-warning" : "";
-      return <span class={`mono ${tone}`}>{`${differs ? "≠ " : ""}${formatNumber(value, 7)}`}</span>;
+      return <span class={`mono ${tone}`}>{`${differs ? "≠ " : ""}${value === null ? "" : formatValue(value)}`}</span>;
     },
   });
   return (
@@ -158,7 +166,22 @@ export function Compare({ across, cells, names, isPlain }: CompareProps) {
           Storage order is the order in memory, as C code reads it. ≠ marks where it differs from index order.
         </span>
       </div>
+      {bad?.sentences.map(
+        (text, at) => text && <span key={at} class="text-error small">{`${names[at]}: ${text}`}</span>,
+      )}
+      {bad && bad.shape.length > 0 && (
+        <div class="row wrap">
+          {bad.rows.length > 0 && <Button onClick={() => jump(bad.rows)}>Next bad value</Button>}
+          <div class="grow">
+            <GoTo
+              shape={bad.shape}
+              onGo={(index) => setMoveTo({ index: index.reduce((flat, at, axis) => flat * bad.shape[axis] + at, 0) })}
+            />
+          </div>
+        </div>
+      )}
       <Table
+        moveTo={moveTo}
         label="Raw values"
         rows={rows}
         height={240}

@@ -21,6 +21,7 @@ import styles from "./lora.css";
 import { Merging } from "./merging";
 import { Notes } from "./notes";
 import { Reading } from "./reading";
+import { Repair } from "./repair";
 
 const ACROSS: Record<string, string> = { expert: "Experts", layer: "Dense modules" };
 
@@ -101,7 +102,7 @@ function Findings({ overview }: { overview: Scanned }) {
       ) : (
         <Pending query={query} />
       )}
-      {overview.fit && <Merging fit={overview.fit} outcome={overview.export} />}
+      {overview.fit && <Merging fit={overview.fit} outcome={overview.written.merge} />}
     </div>
   );
 }
@@ -155,6 +156,7 @@ function Picker({ picture, isTall, overview }: { picture: Picture; isTall: boole
           )}
         </div>
       )}
+      {isLive && !overview.is_plain && <Repair picture={picture} picked={picked} outcome={overview.written.repair} />}
     </>
   );
 }

@@ -1,5 +1,11 @@
 // Made by scripts/messages.py from LoraPanel. Do not edit.
 
+export interface BadValues {
+  sentences: string[];
+  rows: number[];
+  shape: number[];
+}
+
 export interface Detail {
   module: string;
   expert: number | null;
@@ -26,6 +32,7 @@ export interface Matrix {
   shape: number[];
   dtype: string;
   layout: string;
+  bad_values: string;
   thumbnail: Thumbnail;
   edges: ArrayLike<number>;
   counts: ArrayLike<number>;
@@ -60,7 +67,7 @@ export interface Scanned {
   is_plain: boolean;
   asks_scale: boolean;
   fit: FitSummary | null;
-  export: Written | null;
+  written: Record<string, Written>;
 }
 
 export interface Sentence {
@@ -78,11 +85,13 @@ export interface FitSummary {
   notes: Sentence[];
   ok: boolean;
   rule: string;
+  is_tied: boolean;
 }
 
 export interface Written {
   text: string;
   exists: string;
+  tone: "error" | "warning" | "info" | "ok" | "neutral";
 }
 
 export interface Waiting {
@@ -127,18 +136,21 @@ export interface RawRow {
 
 declare global {
   interface KernelRequests {
+    "lora.bad_values": { params: { across: string; cells: [number, number][]; role: string }; reply: BadValues };
     "lora.cancel_job": { params: { name: string }; reply: null };
     "lora.detail": { params: { across: string; cell: [number, number] }; reply: Detail };
     "lora.merge": { params: { path: string; dtype: string | null; overwrite: boolean }; reply: null };
     "lora.overview": { params: Record<string, never>; reply: Scanned | Waiting };
     "lora.pictures": { params: { across: string; flagged_only: boolean; matrix: string }; reply: Pictures | null };
     "lora.raw": { params: { across: string; cells: [number, number][]; role: string; start: number; stop: number }; reply: Page<RawRow> };
+    "lora.repair": { params: { across: string; cells: [number, number][]; earlier: string; path: string; style: string | null; overwrite: boolean }; reply: null };
     "lora.scan": { params: Record<string, never>; reply: null };
     "lora.set_setting": { params: { name: string; value: unknown }; reply: null };
   }
   interface KernelSettings {
     lora: {
       adapter_rules: string;
+      adapter_untie: boolean;
       experts: number | null;
       matrix: "A" | "B" | "BA";
       metric: "norm" | "effective_rank" | "nan" | "inf" | "zero" | "nonzero" | "min" | "max" | "mean";

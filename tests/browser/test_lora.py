@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import ckpt_widgets as cw
 from tests.browser.hosts import WidgetPage
-from tests.lora.adapters import PREFIX, fused_with_nan_in_column_1, noise, pair, save_adapter
+from tests.lora.adapters import PREFIX, fused_with_nan_in_column_1, noise, pair, save_adapter, stacked
 
 INK = """(canvas, [x, y]) => {
   const { data } = canvas.getContext("2d").getImageData(x * canvas.width - 4, y * canvas.height - 4, 8, 8);
@@ -117,3 +117,56 @@ def test_mending_scaling_and_merging(notebook, tmp_path):
     expect(widget.get_by_text("Merged 1 module")).to_be_visible()
     a, b = tensors.values()
     torch.testing.assert_close(load_file(merged)["q.weight"], b @ a / 2)
+
+
+def test_flagged_experts_are_zeroed_or_taken_from_an_earlier_step(notebook, tmp_path):
+    sound = stacked()
+    spoilt = {key: values.clone() for key, values in sound.items()}
+    spoilt["gate_lora_b"][17:19, 20, 3] = torch.nan
+    spoilt["down_lora_a"][5] *= 1000
+    earlier, later = (save_adapter(tmp_path / name, each, r=4) for name, each in (("1", sound), ("2", spoilt)))
+    widget = show(notebook, later)
+    widget.get_by_role("button", name="Repair or convert").click()
+    widget.get_by_label("Style").select_option(label="With its own keys")
+    widget.get_by_label("Where to save").fill(str(tmp_path / "zeroed"))
+    widget.get_by_role("checkbox", name="expert 5").uncheck()
+    widget.get_by_role("button", name="Save the adapter").click()
+    expect(widget.get_by_text(re.compile("still flagged.*expert 5 is an outlier"))).to_be_visible()
+    assert not cw.Checkpoint(tmp_path / "zeroed")["gate_lora_b"][17:19].any()
+
+    widget.get_by_role("checkbox", name="expert 5").check()
+    widget.get_by_role("button", name="Take from an earlier step").click()
+    widget.get_by_label("adapter of an earlier step").fill(str(earlier))
+    widget.get_by_label("Where to save").fill(str(tmp_path / "taken"))
+    widget.get_by_role("button", name="Save the adapter").click()
+    expect(widget.get_by_text("no NaN, infinity or outlier")).to_be_visible()
+    torch.testing.assert_close(dict(cw.Checkpoint(tmp_path / "taken")), sound, rtol=0, atol=0)
+
+
+def test_the_comparison_says_where_a_nan_is_and_jumps_to_it(notebook, tmp_path):
+    tensors = stacked(intermediate=500)
+    tensors["gate_lora_b"][3, 444, 2] = torch.nan
+    torch.save(tensors, tmp_path / "dump.pt")
+    widget = show(notebook, tmp_path / "dump.pt")
+    click(widget, 0, 3)
+    click(widget, 0, 4, modifiers=["Shift"])
+    expect(widget.get_by_text(re.compile(r"#3: .*444, 2"))).to_be_visible()
+    widget.get_by_role("button", name="Next bad value").click()
+    expect(widget.get_by_role("row").filter(has_text="[444, 2]")).to_contain_text("NaN")
+
+
+def test_a_merge_says_that_it_would_replace_the_base_and_offers_to_untie(notebook, tmp_path):
+    (base := tmp_path / "base").mkdir()
+    save_file({"model.embed_tokens.weight": torch.zeros(8, 8)}, base / "model.safetensors")
+    (base / "config.json").write_text('{"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": true}')
+    widget = show(notebook, save_adapter(tmp_path / "adapter", pair(f"{PREFIX}lm_head")), f"base={str(base)!r}")
+    expect(widget.get_by_text(re.compile("changes both.*press Untie"))).to_be_visible()
+    widget.get_by_role("button", name="Untie").click()
+    expect(widget.get_by_text("changes both")).to_have_count(0)
+    widget.get_by_label("Folder or file").fill(str(base))
+    widget.get_by_role("button", name="Merge and export").click()
+    expect(widget.get_by_text("is the base itself")).to_be_visible()
+    widget.get_by_role("button", name="Replace").click()
+    expect(widget.get_by_text("Merged 1 module")).to_be_visible()
+    merged = cw.Checkpoint(base)
+    assert merged["lm_head.weight"].any() and not merged["model.embed_tokens.weight"].any()

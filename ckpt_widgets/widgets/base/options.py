@@ -17,6 +17,8 @@ _CONTROLS = {
     r"\bmissing=\"target\"": "“use the target's values”",
     r"\bunexpected=\"(drop|keep)\"": r"“\1 them”",
     r"[Pp]ass (?:adapter_)?scale=": "fill in Scale",
+    r"pass adapter_untie=True": "press Untie",
+    r"Give (?:it|the scale): Adapter\(source, scale=[^)]*\)": "Fill in Scale",
     r"[Pp]ass experts=": "Fill in Experts.",
     r"[Pp]ass adapter_rules=(?:'[^']*'|\"[^\"]*\")": "Press “Apply the rule”",
 }

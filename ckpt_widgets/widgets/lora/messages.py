@@ -7,6 +7,7 @@ import numpy as np
 from ckpt_widgets.lora.reading.modules import Level
 from ckpt_widgets.lora.scanning.assumptions import Assumptions
 from ckpt_widgets.lora.scanning.grid import Picture
+from ckpt_widgets.widgets.base import Tone
 
 
 class Sentence(TypedDict):
@@ -19,11 +20,13 @@ class FitSummary(TypedDict):
     notes: list[Sentence]
     ok: bool
     rule: str
+    is_tied: bool  # an update would change a tied layer too
 
 
 class Written(TypedDict):
     text: str
     exists: str  # the path, if something is there already and nothing was written
+    tone: Tone
 
 
 class Waiting(TypedDict):
@@ -41,7 +44,7 @@ class Scanned(TypedDict):
     is_plain: bool
     asks_scale: bool
     fit: FitSummary | None
-    export: Written | None
+    written: dict[str, Written]  # by job
 
 
 class GridRow(TypedDict):
@@ -57,6 +60,14 @@ class Pictures(TypedDict):
     flags: np.ndarray  # 0, or 1 + a place in flag_names
     flag_names: tuple[str, ...]
     metrics: dict[str, Picture]
+
+
+class BadValues(TypedDict):
+    """Where the values of two experts are not finite."""
+
+    sentences: list[str]  # one for each, empty if it has none
+    rows: list[int]  # places to jump to, in the table of raw values
+    shape: list[int]
 
 
 class RawRow(TypedDict):

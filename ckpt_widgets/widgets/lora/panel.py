@@ -1,5 +1,6 @@
 """The heatmap's half in the kernel, as a tab of the explorer or alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from html import escape
@@ -8,12 +9,12 @@ from typing import Any
 import numpy as np
 import traitlets
 
+from ckpt_widgets.analysis.nonfinite import locate_nonfinite
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.wording import format_bytes
-from ckpt_widgets.export import DestinationExistsError
 from ckpt_widgets.lora import (
     ExpertScan,
     Fit,
@@ -28,14 +29,16 @@ from ckpt_widgets.lora.merging.merge import read_renamed
 from ckpt_widgets.lora.reading.layout import CHOICES
 from ckpt_widgets.lora.reading.modules import ERROR
 from ckpt_widgets.lora.scanning.assumptions import layout_assumptions
-from ckpt_widgets.lora.scanning.detail import Detail, describe_expert, expert_at, raw_values
+from ckpt_widgets.lora.scanning.detail import Detail, Expert, as_stored, describe_expert, expert_at, raw_values
 from ckpt_widgets.lora.scanning.flags import FLAGS, UNTRAINED
 from ckpt_widgets.lora.scanning.grid import MATRICES, METRICS, Grid, grids
 from ckpt_widgets.model.adapter_names import is_factor
 from ckpt_widgets.widgets.base import Page, Panel, Tone, answers
+from ckpt_widgets.widgets.base.options import name_controls
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.scope import Scope
 from ckpt_widgets.widgets.lora.messages import (
+    BadValues,
     FitSummary,
     GridRow,
     Pictures,
@@ -45,13 +48,14 @@ from ckpt_widgets.widgets.lora.messages import (
     Waiting,
     Written,
 )
+from ckpt_widgets.widgets.lora.writing import save_repaired, write_or_ask
 
 # Up to these, a scan is over before a progress bar could show; past the last, it waits to be asked.
 _INSTANT_TENSORS, _INSTANT_BYTES, _UNASKED_BYTES = 1000, 32 * 10**6, 4 * 10**9
 _FIRST_SCREEN_CELLS = 3000
 _LARGEST = float(np.finfo(np.float32).max)
-_MOST_NOTES = 200
-_READING = ("order", "orientation", "shared", "experts", "scale", "adapter_rules")
+_MOST_NOTES = _MOST_STOPS = 200
+_READING = ("order", "orientation", "shared", "experts", "scale", "adapter_rules", "adapter_untie")
 
 
 class LoraSettings(traitlets.HasTraits):
@@ -65,6 +69,7 @@ class LoraSettings(traitlets.HasTraits):
     experts = traitlets.Int(None, min=1, allow_none=True).tag(sync=True)
     scale = traitlets.Float(None, allow_none=True).tag(sync=True)
     adapter_rules = traitlets.Unicode().tag(sync=True)
+    adapter_untie = traitlets.Bool(False).tag(sync=True)
 
 
 SETTINGS = tuple(LoraSettings.class_trait_names())
@@ -95,7 +100,7 @@ class LoraPanel(Panel, LoraSettings):
         for name, value in settings.items():
             setattr(self, name, value)
         self.base = base
-        self._export: Written | None = None
+        self._written: dict[str, Written] = {}
         self.observe(lambda _: self.scope.publish(), ["metric", "matrix"])
         self.observe(lambda _: self._read_again(), list(_READING))
         self.checkpoint_changed()
@@ -140,6 +145,7 @@ class LoraPanel(Panel, LoraSettings):
             adapter_scale=self.scale,
             adapter_rules=self.adapter_rules,
             adapter_layout=layout,
+            adapter_untie=self.adapter_untie,
         )
 
     def is_relevant(self) -> bool:
@@ -186,7 +192,7 @@ class LoraPanel(Panel, LoraSettings):
             "is_plain": is_plain,
             "asks_scale": not is_plain and (self.scale is not None or bool(scan.table["scale"].isna().any())),
             "fit": _summary_of(fit) if fit else None,
-            "export": self._export,
+            "written": self._written,
         }
 
     @answers
@@ -218,13 +224,11 @@ class LoraPanel(Panel, LoraSettings):
 
     @answers
     def detail(self, across: str, cell: tuple[int, int]) -> Detail:
-        reading = self._ready()
-        return describe_expert(expert_at(reading.scan, reading.grids[across], *cell))
+        return describe_expert(*self._experts(across, [cell]))
 
     @answers
     def raw(self, across: str, cells: list[tuple[int, int]], role: str, start: int, stop: int) -> Page[RawRow]:
-        reading = self._ready()
-        experts = [expert_at(reading.scan, reading.grids[across], *cell) for cell in cells]
+        experts = self._experts(across, cells)
         sides = [raw_values(each, role, start, stop) for each in experts]
         rows = [
             RawRow(
@@ -238,16 +242,53 @@ class LoraPanel(Panel, LoraSettings):
         return Page(total, start, rows)
 
     @answers
+    def bad_values(self, across: str, cells: list[tuple[int, int]], role: str) -> BadValues:
+        experts = self._experts(across, cells)
+        views = [as_stored(each, role) if role in each.views else None for each in experts]
+        found = [None if view is None else locate_nonfinite(view) for view in views]
+        shape = next((view.shape for view in views if view is not None), ())
+        stops = [
+            index
+            for each, view in zip(found, views, strict=True)
+            if each and view and view.shape == shape
+            for index in each.stops(_MOST_STOPS)
+        ]
+        rows = sorted({int(np.ravel_multi_index(index, shape)) for index in stops})
+        return {
+            "sentences": [each.sentence if each and each.count else "" for each in found],
+            "rows": rows,
+            "shape": list(shape),
+        }
+
+    @answers
     def merge(self, path: str, dtype: str | None, overwrite: bool) -> None:
         def write(progress: Progress) -> Written:
-            try:
-                report = self.converter().export(path.strip(), dtype=dtype, overwrite=overwrite, progress=progress)
-            except DestinationExistsError:
-                return {"exists": path, "text": f"{path} exists already."}
-            return {"exists": "", "text": str(report)}
+            report = self.converter().export(path.strip(), dtype=dtype, overwrite=overwrite, progress=progress)
+            return {"exists": "", "text": name_controls(str(report)), "tone": "ok"}
 
-        self._export = None
-        self.start_job("merge", write, then=lambda outcome: setattr(self, "_export", outcome))
+        self._start_writing("merge", path, write)
+
+    @answers
+    def repair(
+        self, across: str, cells: list[tuple[int, int]], earlier: str, path: str, style: str | None, overwrite: bool
+    ) -> None:
+        adapter, experts = self._ready().scan.adapter, self._experts(across, cells)
+        self._start_writing(
+            "repair", path, lambda _: save_repaired(adapter, experts, earlier, path, style, overwrite=overwrite)
+        )
+
+    def _start_writing(self, job: str, path: str, write: Callable[[Progress], Written]) -> None:
+        inputs = {"base": self.base, "adapter": self.scope.checkpoint}
+        self._written.pop(job, None)
+        self.start_job(
+            job,
+            lambda progress: write_or_ask(path, lambda: write(progress), inputs),
+            then=lambda outcome: self._written.update({job: outcome}),
+        )
+
+    def _experts(self, across: str, cells: list[tuple[int, int]]) -> list[Expert]:
+        reading = self._ready()
+        return [expert_at(reading.scan, reading.grids[across], *cell) for cell in cells]
 
     def _ready(self) -> Reading:
         if self._reading is None:
@@ -258,14 +299,16 @@ class LoraPanel(Panel, LoraSettings):
         layout = Layout(self.order, self.orientation, self.shared, self.experts)
         adapter = read_renamed(self.scope.checkpoint, self.adapter_rules, layout, base=self.base, scale=self.scale)
         scan = scan_experts(adapter, progress=progress)
-        reading = Reading(scan, grids(scan), None if self.base is None else fit_adapter(adapter, self.base))
+        reading = Reading(
+            scan, grids(scan), None if self.base is None else fit_adapter(adapter, self.base, untie=self.adapter_untie)
+        )
         _ = reading.badge, scan.findings, reading.fit and reading.fit.notes  # here, not later under the lock
         return reading
 
     def _read_again(self) -> None:
         with self.scope.lock:
             self.cancel_job("scan")
-            self._export = None
+            self._written = {}
             self.checkpoint_changed()
             self.begin()
             self.changed()
@@ -295,11 +338,17 @@ def _ask_pictures(across: str, matrix: str) -> Request:
 
 
 def _summary_of(fit: Fit) -> FitSummary:
-    return {"base": fit.base.checkpoint.name, "notes": _notes(fit.notes), "ok": fit.ok, "rule": fit.rule}
+    return {
+        "base": fit.base.checkpoint.name,
+        "notes": _notes(fit.notes),
+        "ok": fit.ok,
+        "rule": fit.rule,
+        "is_tied": bool(fit.tie_warning),
+    }
 
 
 def _notes(notes: list[Note]) -> list[Sentence]:
-    shown = [Sentence(level=note.level, text=note.text) for note in notes[:_MOST_NOTES]]
+    shown = [Sentence(level=note.level, text=name_controls(note.text)) for note in notes[:_MOST_NOTES]]
     if more := len(notes) - len(shown):
         shown.append(Sentence(level="info", text=f"{more:,} more are in .summary"))
     return shown

@@ -18,7 +18,7 @@ class LoraExpertHeatmap(View, LoraSettings):
     """Experts across, layers and projections down, with the bad ones marked and named.
 
     With `base`, it also says whether the adapter fits that model, and merges the two. The keywords `metric`,
-    `matrix`, `order`, `orientation`, `shared`, `experts`, `scale` and `adapter_rules` are traits too.
+    `matrix`, `order`, `orientation`, `shared`, `experts`, `scale`, `adapter_rules` and `adapter_untie` are traits too.
     """
 
     def __init__(self, source: Any, *, base: Any = None, group: str | None = None, **options: Any) -> None:
