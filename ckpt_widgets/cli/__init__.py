@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ckpt_widgets.cli.arguments import build_parser
-from ckpt_widgets.cli.terminal import FAILED, printable
+from ckpt_widgets.cli.terminal import FAILED, name_flags, printable
 from ckpt_widgets.core.errors import CheckpointError
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -27,11 +27,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except (CheckpointError, OSError) as error:
-        _complain(f"error: {error}".replace("overwrite=True", "--overwrite"))
+        _complain(f"error: {error}")
         return FAILED
     except KeyboardInterrupt:
         return _INTERRUPTED
 
 
 def _complain(message: str) -> None:
-    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    print("\n".join(map(printable, name_flags(message).split("\n"))), file=sys.stderr)

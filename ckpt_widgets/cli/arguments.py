@@ -72,6 +72,7 @@ def build_parser() -> ArgumentParser:
     convert.add_argument("--format", help="in place of the one that the suffix tells")
     convert.add_argument("--adapter", help="a LoRA adapter to merge in")
     convert.add_argument("--adapter-scale", type=float, help="in place of alpha / rank")
+    convert.add_argument("--adapter-untie", action="store_true", help="change an adapted head and not its embedding")
     convert.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
 
     combine = add("combine", "converting", "write the weighted sum of checkpoints; by default their mean", "json")
@@ -80,6 +81,25 @@ def build_parser() -> ArgumentParser:
     combine.add_argument("--weights", type=float, nargs="+", help="one for each checkpoint, as in 1 1 -1")
     combine.add_argument("--dtype", help="cast floating tensors to this dtype")
     combine.add_argument("--max-shard-size", metavar="SIZE", help="such as 5GB")
+
+    adapter = add("adapter", "adapters", "convert, repair, combine, port or resize a LoRA adapter", "json")
+    adapter.add_argument("--scale", type=float, help="in place of alpha / rank")
+    adapter.add_argument("--without-experts", type=int, nargs="+", metavar="N", help="zero these experts")
+    adapter.add_argument("--without-modules", nargs="+", metavar="NAME", help="zero these modules")
+    adapter.add_argument("--add", nargs="+", metavar="ADAPTER", help="combine it with these; by default into the mean")
+    adapter.add_argument("--weights", type=float, nargs="+", help="one for each adapter, the source's first")
+    adapter.add_argument("--base", help="its base, to resolve kohya's names or to follow rules")
+    adapter.add_argument("--target", help="the model that the rules map the base onto")
+    _add_rules(adapter)
+    adapter.add_argument("--rank", type=int, help="resize it to this rank")
+
+    extract = add("extract", "adapters", "write the LoRA adapter that takes a base nearest to a tuned model", "json")
+    extract.add_argument("tuned", help="the source after training")
+    extract.add_argument("--rank", type=int, required=True)
+    for command in (adapter, extract):
+        command.add_argument("destination", help="a folder, or a .safetensors file")
+        styles = ["peft", "diffusers", "kohya", "own"]
+        command.add_argument("--style", choices=styles, default="peft", help="peft by default; own keeps its keys")
 
     view = add("view", "viewing", "open the explorer in a browser")
     view.add_argument("--target", help="a model to map the keys onto")
@@ -93,7 +113,7 @@ def build_parser() -> ArgumentParser:
 
     for command in (view, report):
         command.add_argument("--compare", help="a checkpoint to show the differences from")
-    for command in (suggest, convert, combine, report):
+    for command in (suggest, convert, combine, adapter, extract, report):
         command.add_argument("--overwrite", action="store_true", help="replace what is at the destination")
     return parser
 

@@ -5,13 +5,14 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
 import pandas as pd
 
 from ckpt_widgets.analysis import combining
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.cli.sources import rules_of, source_of
-from ckpt_widgets.cli.terminal import FOUND, OK, Outcome, table
+from ckpt_widgets.cli.terminal import FOUND, OK, Outcome, name_flags, table
 from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.wording import counted, listed
@@ -37,7 +38,9 @@ def suggest(options: Namespace) -> Outcome:
 
 
 def convert(options: Namespace) -> Outcome:
-    converter = _converter(options, adapter=options.adapter, adapter_scale=options.adapter_scale)
+    converter = _converter(
+        options, **{name: getattr(options, name) for name in ("adapter", "adapter_scale", "adapter_untie")}
+    )
     plan = converter.as_plan()
     refused = [status for status in REFUSED if plan.counts[status] and not getattr(options, status, None)]
     if refused or options.dry_run:
@@ -68,14 +71,14 @@ def reported(export: Callable[[], ExportReport]) -> Outcome:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CheckpointWarning)  # the report repeats them
         report = export()
-    return Outcome(str(report).split("\n"), asdict(report))
+    return Outcome(name_flags(str(report)).split("\n"), asdict(report))
 
 
-def _converter(options: Namespace, adapter: str | None = None, adapter_scale: float | None = None) -> Converter:
+def _converter(options: Namespace, **adapter_options: Any) -> Converter:
     source = source_of(options)
     for problem in source.problems:
         _warn(problem)
-    return Converter(source, options.target, rules_of(options), adapter=adapter, adapter_scale=adapter_scale)
+    return Converter(source, options.target, rules_of(options), **adapter_options)
 
 
 def _config_field(text: str) -> tuple[str, object]:

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 import sys
 import unicodedata
 from argparse import Namespace
@@ -17,6 +18,16 @@ if TYPE_CHECKING:
 
 OK, FOUND, FAILED = 0, 1, 2
 _FORMULA_STARTS = ("=", "+", "-", "@")
+# A keyword that a message advises, and the flag that stands for it here.
+_FLAGS = {
+    r"\boverwrite=True": "--overwrite",
+    r"\badapter_untie=True": "--adapter-untie",
+    r"\badapter_scale=": "--adapter-scale",
+    r"\b(missing|unexpected|dtype)=['\"](\w+)['\"]": r"--\1 \2",
+    r"\bconfig=\{[^}]*\}": "--config FIELD=VALUE",
+    r"\bAdapter\(source, scale=[^)]*\)": "--scale",
+    r"\badapter\.through\(Converter\(base\)\)": "--base",
+}
 
 
 @dataclass
@@ -41,6 +52,13 @@ class Outcome:
             for line in self.lines:
                 print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
+
+
+def name_flags(message: str) -> str:
+    """A message that was written for Python, as it should read in a terminal."""
+    for keyword, flag in _FLAGS.items():
+        message = re.sub(keyword, flag, message)
+    return message
 
 
 def printable(text: str) -> str:
