@@ -95,7 +95,8 @@ class DiffPanel(Panel):
             self._start()
 
     def finish(self) -> None:
-        finish_job(self, "diff", self._start)
+        if not self._rules_error():
+            finish_job(self, "diff", self._start)
 
     def tab_badge(self) -> tuple[str, Tone] | None:
         return self._badge

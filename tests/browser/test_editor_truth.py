@@ -84,19 +84,21 @@ def test_the_plan_follows_each_hook_that_a_cell_assigns(show, notebook, tmp_path
     assert notebook.value(f"cw.Checkpoint({str(tmp_path / 'out.safetensors')!r})['layers.0.norm.weight']") == [3] * 4
 
 
-def test_hooks_stay_when_the_group_is_switched(show, notebook):
-    before = """
-ema = {key: value * 2 for key, value in source.items()}
-conv = cw.Converter({"state_dict": source, "ema": ema}, target, "ln -> norm\\nfc.weight | transpose")
-conv.source2target_rule = lambda key: key.replace("blocks", "layers")"""
-    editor = show("conv", before)
+def test_hooks_stay_when_the_group_is_switched(notebook):
+    widget = notebook.show(f"""{SET_UP}
+ema = {{key: value * 2 for key, value in source.items()}}
+explorer = cw.CheckpointExplorer({{"state_dict": source, "ema": ema}}, target, rules="ln -> norm")
+conv = explorer.converter
+conv.source2target_rule = lambda key: key.replace("blocks", "layers")
+explorer""")
+    widget.get_by_role("tab", name="Map keys").click()
+    editor = Editor(widget)
+    editor.expect_filled(4)
+    widget.get_by_label("Group").select_option(index=1)
+    expect(widget.get_by_label("Group")).to_have_value("1")
+    assert notebook.value("np.array_equal(explorer.converter.source['head.weight'], ema['head.weight'])")
+    editor.type("\nfc.weight | transpose")
     editor.expect_filled(7)
-    editor.widget.get_by_label("Group").select_option(index=1)
-    expect(editor.widget.get_by_label("Group")).to_have_value("1")
-    editor.type("\n# ema")
-    expect(editor.status_line).to_contain_text("Tab completes")
-    editor.expect_filled(7)
-    assert notebook.value("np.array_equal(editor.converter.state_dict()['head.weight'], ema['head.weight'])")
     notebook.run("conv.source2target_rule = None")
     editor.expect_filled(1)
 

@@ -134,3 +134,27 @@ def test_the_static_summary_shows_rules_as_text(editor):
     html = editor._repr_mimebundle_()[0]["text/html"]
     assert "&lt;b&gt;bold" in html
     assert "layers.#.fc.weight" in html
+
+
+def test_setting_the_last_good_rules_again_replaces_a_bad_line(source, target):
+    converter = cw.Converter(source, target, "blocks -> layers")
+    editor = cw.KeyMappingEditor(converter)
+    editor.rules += " | scal"
+    converter.rules = "blocks -> layers"
+    assert editor.rules == "blocks -> layers"
+
+
+def test_the_converter_that_was_given_stays_in_step_with_another_group(source, target):
+    converter = cw.Converter({"state_dict": source, "ema": {key: -value for key, value in source.items()}}, target)
+    editor = cw.KeyMappingEditor(converter, group="ema")
+    editor.rules = "blocks -> layers"
+    editor.converter.transfer_weight = lambda key, weight: weight * 2
+    for each, factor in ((converter, 2), (editor.converter, -2)):
+        assert torch.equal(each.state_dict()["layers.0.fc.weight"], source["blocks.0.fc.weight"] * factor)
+
+
+def test_the_python_cell_has_the_last_export_and_replaces_only_that(editor, tmp_path):
+    editor.rules = "blocks -> layers"
+    assert "overwrite" not in editor.to_python()
+    editor.export(tmp_path / "out.pt", dtype=torch.float16, progress=lambda *_: None)
+    assert editor.to_python().endswith(f"export({str(tmp_path / 'out.pt')!r}, dtype='float16', overwrite=True)\n")

@@ -66,19 +66,20 @@ class Draft:
     def _follow(self) -> None:
         if self._is_writing:
             return
-        for converter, before in self._known:
+        known, text = self._known, self.converter.rules
+        self._remember()
+        for converter, before in known:
             now = converter.as_plan()
             if now.text != before.text:
-                self._on_change(now.text)
-                return
-            if now.hooks is not before.hooks:
+                text = now.text
+            elif now.hooks is not before.hooks:
                 for name, field in HOOKS.items():
                     if (hook := getattr(now.hooks, field)) is not getattr(before.hooks, field):
                         self._set_on_all(name, hook, but=converter)
-                self._known = [(each, each.as_plan()) for each, _ in self._known]
                 self._plan = None
                 self._on_change(None)
                 return
+        self._on_change(text)
 
     def _set_on_all(self, name: str, value: object, but: Converter | None = None) -> None:
         self._is_writing = True
@@ -88,6 +89,9 @@ class Draft:
                     setattr(converter, name, value)
         finally:
             self._is_writing = False
+        self._remember()
+
+    def _remember(self) -> None:
         self._known = [(converter, converter.as_plan()) for converter, _ in self._known]
 
 
