@@ -18,7 +18,6 @@ from safetensors.torch import load_file, save_file
 import ckpt_widgets as cw
 from benchmarks.bench_export import Removing, copy
 from benchmarks.harness import Result, best_times, seconds
-from ckpt_widgets.analysis.combining import combine
 
 Tensors = dict[str, torch.Tensor]
 
@@ -172,7 +171,7 @@ ROWS = [
     ),
     Row("dequantize block float8", 3, lambda f: [f.float8], dequantize, rules("^ | dequantize"), "bfloat16"),
     Row("diff of two files", 3, lambda f: [f.model, f.others[0]], diff, cw.diff),
-    Row("mean of three files", 5, lambda f: [f.model, *f.others], mean, lambda *paths: cw.Converter(combine(paths))),
+    Row("mean of three files", 5, lambda f: [f.model, *f.others], mean, lambda *paths: cw.Converter(cw.combine(paths))),
 ]
 
 

@@ -17,12 +17,11 @@ RENAME = "^layers -> model.blocks"
 LAYER = (4096, 4096)  # 33.6 MB in bfloat16
 EMBEDDING = (32768, 4096)  # 268 MB, the largest tensor
 LAYERS_IN = {"1 GB": 22, "10 GB": 290}
-# What is exported: the rules, the destination's name, the options, and the bytes of the largest result.
-LARGEST = 2 * prod(EMBEDDING)
+# What is exported: the rules, the destination's name and the options.
 EXPORTS = {
-    "renamed": (RENAME, "out.safetensors", {}, LARGEST),
-    "transposed, to torch": ("weight | transpose", "out.pt", {}, LARGEST),
-    "cast to float16, sharded": ("", "out", {"dtype": "float16", "max_shard_size": "300MB"}, LARGEST),
+    "renamed": (RENAME, "out.safetensors", {}),
+    "transposed, to torch": ("weight | transpose", "out.pt", {}),
+    "cast to float16, sharded": ("", "out", {"dtype": "float16", "max_shard_size": "300MB"}),
 }
 
 
@@ -87,17 +86,16 @@ def speed(source: Path) -> Iterator[Result]:
 def memory(source: Path, size: str) -> Iterator[Result]:
     start = "import ckpt_widgets as cw; cw.Converter"
     idle = peak_memory(start)
-    for what, (rules, name, options, largest) in EXPORTS.items():
+    for what, (rules, name, options) in EXPORTS.items():
         out = source.with_name(name)
         used = peak_memory(
             f"{start}({str(source)!r}, rules={rules!r}).export({str(out)!r}, progress=False, **{options})"
         )
-        limit = 2 * largest + 200e6
         yield Result(
             f"peak memory of exporting {size}, {what}",
-            f"≤ 2× the largest tensor + 200 MB = {format_bytes(limit)}",
+            "≤ 300 MB",
             f"{format_bytes(used - idle)} over the idle process",
-            used - idle <= limit,
+            used - idle <= 300e6,
         )
         if out.suffix == ".pt" and out.stat().st_size > 2**32:
             yield loads_in_torch(source, out)

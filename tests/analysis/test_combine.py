@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ckpt_widgets as cw
-from ckpt_widgets.analysis.combining import combine
+from ckpt_widgets import combine
 
 
 def model(seed, dtype=torch.bfloat16):

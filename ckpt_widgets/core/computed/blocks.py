@@ -22,7 +22,7 @@ from ckpt_widgets.core.values import check_readable, gather
 
 BLOCK_ELEMENTS = 2**20  # fits the last level of cache, and dwarfs the cost of the Python around it
 # A few rows of a transposed input draw on all of its bytes, so its blocks are larger: each costs a pass.
-STRIP_BYTES = 64 * 2**20
+STRIP_BYTES = 56 * 2**20
 _MOST_OPEN = 16  # readers on one thread, each of which may hold a file
 _MOST_OPEN_UNSEEKABLE = 64  # closing one of these throws work away
 
@@ -164,8 +164,8 @@ class BlockBlob(Blob):
         if not total:
             return BLOCK_ELEMENTS
         itemsize = max(ITEMSIZE[self.dtype], *(ITEMSIZE[each.dtype] for each in self.inputs))
-        needs_passes = max(reordered) * itemsize > STRIP_BYTES // 2
-        return min(total, (STRIP_BYTES if needs_passes else STRIP_BYTES // 2) // itemsize)
+        # No larger than half a strip unless one input needs it, so that more blocks can be under way.
+        return min(total, max(STRIP_BYTES // 2 // itemsize, *reordered), STRIP_BYTES // itemsize)
 
     def spans(self, start: int, stop: int) -> Iterator[Span]:
         """The blocks that cover the elements from `start` to `stop`."""

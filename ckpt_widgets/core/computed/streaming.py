@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.tasks import thread_count
 
-MEMORY_BYTES = 196 * 2**20  # for all the chunks that are under way
+MEMORY_BYTES = 172 * 2**20  # for all the chunks that are under way
 THREAD_BYTES = 20 * 2**20  # about what a thread holds for blocks of the usual size
 _CHUNK_BYTES = 4 * 2**20
 _MOST_QUEUED = 256
@@ -102,6 +103,12 @@ class Stream:
         self._spare.append(buffer)
 
     def _fill_on_a_thread(self, chunk: Chunk, buffer: np.ndarray) -> np.ndarray:
+        if chunk.memory > THREAD_BYTES:  # a large block needs the memory that idle threads hold
+            with suppress(IndexError):
+                while True:
+                    self._idle.pop().close()
+            with closing(Readers()) as readers:
+                return _fill(readers, chunk.record, buffer)
         try:
             readers = self._idle.pop()
         except IndexError:
@@ -109,8 +116,6 @@ class Stream:
         try:
             return _fill(readers, chunk.record, buffer)
         finally:
-            if chunk.memory > THREAD_BYTES:
-                readers.close()  # or each idle thread would hold a large block
             self._idle.append(readers)
 
     def _buffer(self, nbytes: int, room: int) -> np.ndarray:
