@@ -8,7 +8,7 @@ import torch
 
 import ckpt_widgets as cw
 from benchmarks.pairs.pair import Pair, StateDict, randomized
-from ckpt_widgets.core.keys import fold_all
+from ckpt_widgets.model.templates import fold_all
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,13 @@
-"""Keys as lists of segments: folding numbers into templates, natural order, and ranges in words."""
+"""Numbers in names: natural order, and ranges in words."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-_NUMBER_SEGMENT = re.compile(r"\.[0-9]+(?![^.\n])")
 _DIGITS = re.compile(r"([0-9]{1,100})")
 
 
 def is_number(segment: str) -> bool:
     return segment.isascii() and segment.isdigit()
-
-
-def fold(key: str) -> str:
-    """`layers.3.experts.17.w1` becomes the template `layers.#.experts.#.w1`."""
-    return ".".join("#" if is_number(segment) else segment for segment in key.split("."))
-
-
-def fold_all(keys: Sequence[str]) -> list[str]:
-    """`fold` for many keys, in one pass of the regular expression engine."""
-    templates = _NUMBER_SEGMENT.sub(".#", "\n.".join(["", *keys])).split("\n.")[1:]
-    return [fold(key) for key in keys] if "\n" in "".join(keys) else templates
 
 
 def natural_order(text: str) -> tuple[str | int, ...]:
