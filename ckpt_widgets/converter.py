@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _NOTABLE_ROUNDING_LOSS = 0.1
 _HOOK_FIELDS = {"source2target_rule": "rename", "transfer_weight": "transfer"}
-_NOT_FOR_WORKERS = ("_arguments", "_plan", "_warned_of", "_merge", "adapter_options", "_watchers")
+_NOT_FOR_WORKERS = ("_arguments", "_verified", "_plan", "_warned_of", "_merge", "adapter_options", "_watchers")
 
 
 class Converter:
@@ -44,6 +44,9 @@ class Converter:
     """
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    _watchers: list[WeakMethod[Callable[[], None]]]
+    _warned_of: Plan | None = None
+    _verified: "tuple[Verification, Hooks] | None" = None
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> "Converter":
         converter = super().__new__(cls)
@@ -140,7 +143,7 @@ class Converter:
     def with_target(self, target: Any) -> "Converter":
         """A copy onto another target, with the same rules, hooks and adapter."""
         twin = copy(self)
-        twin._plan = self._plan.with_target(target)
+        twin._plan, twin._verified = self._plan.with_target(target), None
         return twin
 
     def watch(self, method: Callable[[], None]) -> None:
@@ -229,26 +232,34 @@ class Converter:
         example_inputs: Any = None,
         *,
         target_inputs: Any = None,
+        outputs: Any = None,
         isolate: bool = False,
         tolerance: float | None = None,
         repair: bool = True,
     ) -> "Verification":
         """Run both models, the target with the converted weights, and report the first layer that diverges.
 
-        `source_model` may be the path of a file from `record_outputs`.
+        `source_model` may be the path of a file from `record_outputs`. `outputs` says which outputs to compare.
         """
-        from ckpt_widgets.assist.port.verification import verify
+        from ckpt_widgets.assist.port import Models, verify_plan
 
-        return verify(
-            self,
-            source_model,
-            target_model,
-            example_inputs=example_inputs,
-            target_inputs=target_inputs,
-            isolate=isolate,
-            tolerance=tolerance,
-            repair=repair,
+        models = Models(source_model, target_model, example_inputs, target_inputs, outputs)
+        self.verification = report = verify_plan(
+            self._plan, models, isolate=isolate, tolerance=tolerance, repair=repair
         )
+        return report
+
+    @property
+    def verification(self) -> "Verification | None":
+        """What `verify` or `port` last found. It is no longer ok once the rules or the hooks have changed."""
+        if self._verified is None:
+            return None
+        report, hooks = self._verified
+        return report if report.rules == self.rules and hooks is self._plan.hooks else report.stale()
+
+    @verification.setter
+    def verification(self, report: "Verification") -> None:
+        self._verified = report, self._plan.hooks
 
     def __repr__(self) -> str:
         onto = "" if self.target is None else f" onto {self.target.name}"
@@ -278,7 +289,9 @@ class Converter:
         """A subclass's state is copied, and its hooks read the copy. The open checkpoints are shared."""
         twin = memo[id(self)] = copy(self)
         vars(twin).update(deepcopy(self.__getstate__(), memo))
-        twin._plan = self._plan.with_hooks(deepcopy(self._plan.hooks, memo))
+        hooks = self._plan.hooks
+        if hooks != Hooks():
+            twin._plan = self._plan.with_hooks(deepcopy(hooks, memo))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -287,8 +300,7 @@ class Converter:
 
     def _open(self, source: Any, target: Any, rules: str, hooks: Hooks) -> None:
         self._plan = Plan(source, target, rules, hooks, shape_hint)
-        self._warned_of: Plan | None = None
-        self._watchers: list[WeakMethod[Callable[[], None]]] = []
+        self._watchers, self._verified = [], None
         self._merge: Merge | None = None
         if options := self.adapter_options:
             from ckpt_widgets.lora.merging.merge import merge_adapter
@@ -311,10 +323,6 @@ class Converter:
 
     def _set_hook(self, name: str, function: Any) -> None:
         self._adopt(self._plan.with_hooks(replace(self._plan.hooks, **{_HOOK_FIELDS[name]: function})))
-
-    @property
-    def _adapter_options(self) -> Any:  # until its callers have moved
-        return self.adapter_options
 
     def _override(self, name: str) -> Any:
         is_inherited = name not in vars(self) and getattr(type(self), name) is getattr(Converter, name)
