@@ -14,7 +14,7 @@ from ckpt_widgets.core.computed.blocks import Block, block_record
 from ckpt_widgets.core.computed.joins import concatenated, reshaped
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.values import iter_in_step, read_array
+from ckpt_widgets.core.values import iter_in_step
 from ckpt_widgets.lora.merging.placing import Patch
 
 # Up to this size a product is left to BLAS, whole. Beyond it, BLAS's own threads would fight those of the blocks.
@@ -38,10 +38,6 @@ def merged_record(key: str, weight: TensorRecord, patches: Sequence[Patch], dtyp
         return block_record(_convert, dtype, weight.shape, [weight], whole_axes=0, file=file)
     parts = [_run_record(key, run, dtype, file) for run in _runs(weight, patches)]
     return reshaped(parts[0] if len(parts) == 1 else concatenated(parts, 0, file=file), weight.shape)
-
-
-def merged_values(key: str, weight: TensorRecord, patches: Sequence[Patch], dtype: str) -> np.ndarray:
-    return read_array(merged_record(key, weight, patches, dtype))
 
 
 @np.errstate(all="ignore")
@@ -112,7 +108,7 @@ def _merge(
     sums = block.scratch(before.shape, wide)
     kernels.convert(before, sums)
     for patch in patches:
-        left, right = block.kept(patch.left, wide)[rows], block.kept(patch.right, wide)
+        left, right = kernels.converted(block.read(patch.left, (rows,)), wide), block.kept(patch.right, wide)
         if is_whole or not kernels.try_add_product(left, right, patch.scale, sums):
             update = np.matmul(left, right, out=block.scratch(sums.shape, wide))
             update *= patch.scale
