@@ -37,7 +37,12 @@ class Formula(NamedTuple):
 
     @property
     def is_copy(self) -> bool:
-        return len(self.terms) == 1 and self == Formula.copy_of(self.terms[0].column)
+        return (
+            not (self.offset or self.modulus)
+            and self.divisor == 1
+            and len(self.terms) == 1
+            and self.terms[0].factor == 1
+        )
 
     def value(self, numbers: Any) -> Any:
         """`numbers` is indexed by column, and holds whole numbers or arrays of them."""
@@ -83,14 +88,14 @@ def fit(sources: np.ndarray, targets: np.ndarray) -> list[Formula] | None:
 
 
 def pieces(sources: np.ndarray, targets: np.ndarray) -> list[np.ndarray]:
-    """The rows in few groups that each have formulas: by the value of one number, or else in runs."""
+    """The rows in few groups that each have formulas: by a number of the source, by the target's stage, or in runs."""
     if fit(sources, targets) is not None:
         return [np.arange(len(sources))]
     if not sources.shape[1]:
         return list(np.arange(len(sources))[:, None])
     best = _runs(sources, targets)
     most = len(best) * 1.5  # a number written out reads better than a range, so it may take more groups
-    for column in reversed(sources.T):
+    for column in [*sources.T[::-1], *targets.T[:-1][:1]]:
         values = np.unique(column)
         if 1 < len(values) <= min(most, _MOST_VALUES_TO_SPELL_OUT):
             groups = [np.flatnonzero(column == value) for value in values]
@@ -162,7 +167,7 @@ def _guesses_from_one(at: int, column: np.ndarray, wanted: np.ndarray) -> Iterat
     far = int(np.abs(column - start).argmax())
     if factor := int(wanted[far] - first) // int(column[far] - start):
         yield Formula((Term(at, factor),), first - factor * start)
-    for period in range(2, min(int(column.max()), _LONGEST_PERIOD) + 1):
+    for period in range(2, min((int(np.ptp(column)) + 1) // 2, _LONGEST_PERIOD) + 1):  # two periods at least
         if wanted.max() < period:
             offset = (first - start) % period
             if offset and period - offset <= column.min():  # (i-1)%3 reads better than (i+2)%3

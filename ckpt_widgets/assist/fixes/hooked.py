@@ -74,11 +74,11 @@ class BeforeHook:
         return [each for each, plan in zip(proposals, after, strict=True) if not does_harm(real, plan)]
 
     def _undone(self, key: str, edits: list[_Edit]) -> str | None:
-        """The key itself, or the key with one or several of the hook's edits taken back."""
+        """The key with all, some or none of the hook's edits taken back. The more, the more it is like the source's."""
         guesses, so_far = [key, *(edit.undone(key) for edit in edits)], key
         for edit in edits:
             guesses.append(so_far := edit.undone(so_far))
-        return next((guess for guess in dict.fromkeys(guesses) if call_rename(self._rename, guess) == key), None)
+        return next((guess for guess in dict.fromkeys(guesses[::-1]) if call_rename(self._rename, guess) == key), None)
 
 
 def _edits(names: Mapping[str, str]) -> Iterator[_Edit]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import groupby, islice
 from math import prod
 
+from ckpt_widgets.assist.adapting import Adaptations
 from ckpt_widgets.assist.fixes.fusions import fusions, neighbour
 from ckpt_widgets.assist.fixes.generalize import Trial, pairings_in
 from ckpt_widgets.assist.links import DROP
@@ -12,6 +13,7 @@ from ckpt_widgets.assist.shapes import shape_fixes
 from ckpt_widgets.assist.shapes.solver import Fit
 from ckpt_widgets.plan.plan import FITTING, FoldedRow, Plan
 from ckpt_widgets.rules import SHAPE, Compare, Name, Pattern, Rule, RuleError, replace_line
+from ckpt_widgets.rules.ops.adapting import Adapting
 from ckpt_widgets.rules.ops.numeric import Cast
 from ckpt_widgets.rules.proposal import Proposal
 
@@ -29,7 +31,13 @@ def fixes_for(plan: Plan, row: FoldedRow, key: str) -> list[Proposal]:
     if prod(row.shape) != prod(row.target_shape):
         fused = _in_place_of_rename(plan, row, key) or fusions(plan, pairings_in(plan, key, key))
     fits = [fit for fit in shape_fixes(row.shape, row.target_shape, key) if not fit.needs_other_keys]
-    return [*fused, *_in_place(plan, row, fits)]
+    fits = [fit for fit in fits if not any(isinstance(op, Adapting) for op in fit.ops)]
+    if adaptation := Adaptations(plan).of(key, row.shape):
+        fits = [
+            Fit(adaptation.ops, doubt=adaptation.label),
+            *(fit for fit in fits if fit.ops not in (DROP, adaptation.ops)),
+        ]
+    return [*fused, *_in_place(plan, row, fits or ([] if fused else [Fit(DROP, doubt="the target keeps its own")]))]
 
 
 def _fusions_nearby(plan: Plan, key: str) -> list[Proposal]:
@@ -87,11 +95,16 @@ def _rule_for(plan: Plan, row: FoldedRow, fit: Fit) -> str:
         replace(whole, where=[Compare(SHAPE, "=", row.shape or ())]),
         Rule(Pattern.whole(Name.key(row.example)), ops=fit.ops),
     ]
-    if fit.ops == DROP:  # no shape confirms a drop, so it stays with the template that the user clicked
+    wanted = {"ok"} if row.status == "dtype_mismatch" else set(FITTING)
+    allowed = {each.family for each in plan.folded if each.status == row.status}
+    if fit.ops == DROP and row.status == "shape_mismatch" and len(segments) > 1:  # a head's bias goes with its weight
+        wanted = {"dropped"}
+        layer = (
+            Name.numbered(row.family.rpartition(".")[0]) if row.count > 1 else Name.key(row.example.rpartition(".")[0])
+        )
+        rules = [Rule(Pattern(layer, at_start=True), ops=DROP), *rules[-3:]]
+    elif fit.ops == DROP:  # no shape confirms a drop, so it stays with the template that the user clicked
         wanted, allowed = {"dropped"}, {row.family}
-    else:
-        wanted = {"ok"} if row.status == "dtype_mismatch" else set(FITTING)
-        allowed = {each.family for each in plan.folded if each.status == row.status}
     for trial in (Trial(plan, [rule]) for rule in rules):
         touched = [each for each in trial.after.folded if trial.lines.intersection(each.rules)]
         if (

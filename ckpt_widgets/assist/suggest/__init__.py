@@ -18,7 +18,6 @@ __all__ = ["alternatives", "suggested_rules", "suggestions"]
 
 def suggested_rules(plan: Plan, *, example_inputs: Any = None) -> str:
     """The plan's rules, and below them rules for the keys that they leave."""
-    plan = getattr(plan, "as_plan", lambda: plan)()  # until Converter has moved
     return solve(plan, example_inputs).plan.text
 
 
@@ -42,9 +41,3 @@ def suggestions(plan: Plan, *, example_inputs: Any = None) -> list[Proposal]:
         )
         found.append(proposal)
     return found
-
-
-def alternatives_for_keys(converter: Any, keys: Any) -> list[Proposal]:  # until verify has moved
-    plan = converter.as_plan()
-    lines = sorted({line for key in keys if (row := plan.find(key)) for line in row.rules})
-    return [Proposal(each.label, each.applied_to(plan.text)) for line in lines for each in alternatives(plan, line)]

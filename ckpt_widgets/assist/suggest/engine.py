@@ -91,12 +91,13 @@ def _problem(start: Start, example_inputs: Any) -> Problem:
     barred = {*start.hooked.values(), *(plan.origins(("error", "collision")) if plan.rules or start.hooked else ())}
     records = {key: record for key, record in start.records.items() if key not in start.hooked}
     wanted = {key: record for key, record in start.target.records.items() if key not in barred}
-    source = Side(records, {}, _is_in_model_order(plan.source), config_of(plan.source, start.target))
+    source = Side(
+        records, {}, _is_in_model_order(plan.source), config_of(plan.source, start.target), plan.source.contents.joined
+    )
     target = Side(wanted, {}, _is_in_model_order(start.target), config_of(start.target, plan.source))
     if example_inputs is not None:
         called = calls_of(plan.source_object, example_inputs, "source")
-        paths = {key.rpartition(".")[0]: origin[0].rpartition(".")[0] for key, origin in start.origins.items()}
-        source.calls = {path: called[origin] for path, origin in paths.items() if origin in called}
+        source.calls = {key: called[origin[0]] for key, origin in start.origins.items() if origin[0] in called}
         target.calls = calls_of(plan.target_object, example_inputs, "target")
     rows = [row for row in start.before_hooks.folded if row.rules and row.status in USABLE] if plan.rules else []
     turned = [row for row in rows if any(isinstance(op, Transpose | Permute) for op in row.ops)]

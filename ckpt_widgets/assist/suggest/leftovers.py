@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from ckpt_widgets.assist.links import CAST, COPY, DROP, MAIN, STRUCTURE, VALUES, Grounds, Link, link
 from ckpt_widgets.assist.shapes.solver import resizing
 from ckpt_widgets.assist.suggest.values.fingerprints import Records
+from ckpt_widgets.assist.writing.names import shared_length
 from ckpt_widgets.core.dtypes import ITEMSIZE, is_floating
 from ckpt_widgets.model.roles import is_recomputed
 from ckpt_widgets.model.templates import fold
@@ -19,6 +20,7 @@ _IN_THE_WAY = "It would be in the way."
 _FILLED_ELSEWHERE = Grounds(STRUCTURE, _IN_THE_WAY, 0.5, "the target's key of this name is filled from elsewhere")
 _OTHER_SHAPE = Grounds(STRUCTURE, _IN_THE_WAY, 0.5, "the target's key of this name has another shape")
 _BUFFER = Grounds(STRUCTURE, "The target has no such buffer; a model computes it for itself.", 0.95)
+_NAMESAKE = Grounds(STRUCTURE, "The name and the shape fit.", 0.8)
 _TIED = Grounds(
     STRUCTURE,
     "The source has no such key, and its embedding has that shape.",
@@ -35,8 +37,14 @@ def for_leftovers(links: list[Link], source: Records, target: Records, tied: Col
     found = list(_resized_vocabularies(_without(source, used), _without(target, filled)))
     used.update(key for each in found for key in each.source_keys)
     filled.update(key for each in found for key in each.target_keys)
-    for key, record in _without(source, used).items():
-        if key in filled or key in target:
+    left = _without(source, used)
+    old, new = _usual_prefixes(links) if left else ("", "")
+    for key, record in left.items():
+        namesake = key if key in target or not key.startswith(old) else new + key[len(old) :]
+        if namesake in target and namesake not in filled and target[namesake].shape == record.shape:
+            found.append(link(key, namesake, grounds=_NAMESAKE))
+            filled.add(namesake)
+        elif key in filled or (namesake in target and namesake not in filled):
             found.append(link(key, key, DROP, grounds=_FILLED_ELSEWHERE if key in filled else _OTHER_SHAPE))
         elif is_recomputed(key, record.shape):
             found.append(link(key, key, DROP, grounds=_BUFFER))
@@ -59,6 +67,17 @@ def casts(links: list[Link], source: Records, target: Records) -> Iterator[Link]
             if ours != theirs and is_floating(ours) and is_floating(theirs) and is_plain:
                 grounds = Grounds(each.grounds.evidence, f"The target is {theirs}.", 1.0)
                 yield link(key, key, [Cast(theirs)], stage=CAST, grounds=grounds)
+
+
+def _usual_prefixes(links: list[Link]) -> tuple[str, str]:
+    """What all links take off the front of a key and what they put there, if they change nothing else."""
+    changes = set()
+    for each in links:
+        ours, theirs = each.sources[0][0].split("."), each.targets[0][0].split(".")
+        kept = shared_length([ours[::-1], theirs[::-1]])
+        changes.add(tuple("".join(f"{name}." for name in side[: len(side) - kept]) for side in (ours, theirs)))
+    old, new = changes.pop() if len(changes) == 1 else ("", "")
+    return old, new
 
 
 def _without(records: Records, keys: Collection[str]) -> Records:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from ckpt_widgets.assist.links import COPY, DROP, MAIN, STRUCTURE, Grounds, Link, link
 from ckpt_widgets.assist.writing.merging import merged
@@ -18,6 +19,7 @@ FAULTS = ("error", "collision", "shape_mismatch")
 _MOST_ATTEMPTS = 4
 _MOST_KEYS_UNSAMPLED = 5000
 _FEW_LINES = 3
+_WIDEST_LINE = 250
 _HOOKED = Grounds(STRUCTURE, "The hook puts it in place.", 1.0)
 
 
@@ -63,12 +65,13 @@ def _shortest(start: Start, links: list[Link], style: Style) -> list[Line]:
     linked = {key for each in links for key in each.source_keys} if start.hooked else set()
     links = links + [link(key, key, grounds=_HOOKED) for key in start.hooked if key not in linked]
     drafted = write(links, start.records, start.target.records, style)
-    lines = merged(drafted, eagerly=False)
+    lines = merged(drafted)
     if len(lines) <= _FEW_LINES or len(lines) <= (most := len(set(fold_all(list(start.target))))):
         return lines
     direct = write(links, start.records, start.target.records, replace(style, in_one_step=True))
-    options = [merged(direct, eagerly=False), merged(drafted, eagerly=True), merged(direct, eagerly=True)]
-    return next((option for option in options if len(option) <= most), min(options, key=len))
+    options = [merged(direct), merged(drafted, eagerly=True), merged(direct, eagerly=True)]
+    wide = (merged(each, eagerly=True, width=_WIDEST_LINE) for each in (drafted, direct))
+    return next((option for option in chain(options, wide) if len(option) <= most), min(options, key=len))
 
 
 def _audit(start: Start, plan: Plan, links: list[Link]) -> tuple[set[str], bool]:

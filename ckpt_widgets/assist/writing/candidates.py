@@ -50,7 +50,7 @@ class Candidates:
 
     def renames(self, *, with_where: bool, in_one_step: bool) -> Iterator[Ladder]:
         if not (in_one_step or with_where):
-            yield from (iter([draft]) for draft in self._prefix_rules())
+            yield from (iter([draft]) for draft in self.prefix_rules())
         for span in self._spans(in_one_step):
             room = len(self._source) - span.stop
             contexts = {0, room, room + 1} if with_where else {0, min(1, room), min(2, room), room, room + 1}
@@ -68,12 +68,17 @@ class Candidates:
                 drafts = self._ladder(span, kept, int(stop == size), with_where)
                 yield (replace(draft, limits=draft.limits + extra) for draft in drafts if not draft.swaps)
 
+    def of_whole_names(self) -> Ladder:
+        """Rules for the keys that begin with the group's names."""
+        whole = Draft(self._source, self._goal, at_start=True)
+        return iter([whole, *self._narrowed(whole)])
+
     def aside(self, prefix: str) -> Ladder:
         """Rules that move the keys out of the way of others that want their names."""
         whole = Draft(self._source, (prefix, *self._source), at_start=True, at_end=True)
         return iter([whole, *self._narrowed(whole)])
 
-    def _prefix_rules(self) -> Iterator[Draft]:
+    def prefix_rules(self) -> Iterator[Draft]:
         for length in range(1, _LONGEST_PREFIX + 1):
             if _is_prefix(self._source, length):
                 yield Draft(self._source[:length], (), at_start=True)

@@ -51,6 +51,10 @@ class Draft:
     def captures(self) -> tuple[int, ...]:
         return columns_in(self.pattern)
 
+    @cached_property
+    def has_numbers(self) -> bool:
+        return any(map(is_bare_number, self.pattern))
+
     def matches(self, name: Name) -> bool:
         return (self.needle is None or self.needle in name) and self.apply(name, Traits()) is not None
 
@@ -69,9 +73,11 @@ class Draft:
                 subject = limit.subject
                 if (numbers[subject] if isinstance(subject, int) else getattr(traits, subject)) not in limit.allowed:
                     return None
-            if any(formula.value(numbers) < 0 for formula in self.arithmetic):
+            if self.arithmetic and any(formula.value(numbers) < 0 for formula in self.arithmetic):
                 return Renaming((), ())
-            inserted = tuple(_filled(segment, spelled, numbers) for segment in template)
+            inserted = tuple(
+                [_filled(each, spelled, numbers) if isinstance(each, Numbered) else each for each in template]
+            )
         return Renaming(name[:start] + inserted + name[start + len(pattern) :], inserted)
 
     @cached_property
@@ -142,7 +148,8 @@ def _captured(pattern: Segments, window: Name) -> dict[int, str] | None:
             return None
         if not (found := _expression(wanted.texts).fullmatch(segment)):
             return None
-        spelled.update(zip((formula.terms[0].column for formula in wanted.formulas), found.groups(), strict=True))
+        for group, formula in enumerate(wanted.formulas, 1):
+            spelled[formula.terms[0].column] = found[group]
     return spelled
 
 
@@ -151,9 +158,7 @@ def _expression(texts: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("([0-9]+)".join(map(re.escape, texts)))
 
 
-def _filled(segment: Segment, spelled: dict[int, str], numbers: dict[int, int]) -> str | Bundle:
-    if not isinstance(segment, Numbered):
-        return segment
+def _filled(segment: Numbered, spelled: dict[int, str], numbers: dict[int, int]) -> str:
     text = segment.texts[0]
     for formula, after in zip(segment.formulas, segment.texts[1:], strict=True):
         text += (spelled[formula.terms[0].column] if formula.is_copy else str(formula.value(numbers))) + after

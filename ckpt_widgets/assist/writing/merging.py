@@ -10,7 +10,7 @@ _MOST_ITEMS, _MOST_ITEMS_IF_EAGER = 6, 12
 _LONGEST_LINE = 100
 
 
-def merged(lines: list[Line], *, eagerly: bool) -> list[Line]:
+def merged(lines: list[Line], *, eagerly: bool = False, width: float = _LONGEST_LINE) -> list[Line]:
     """Each line joins an earlier one that is much like it, where moving it up changes nothing."""
     kept: list[Line] = []
     places: list[int] = []
@@ -18,7 +18,7 @@ def merged(lines: list[Line], *, eagerly: bool) -> list[Line]:
         needs = {places[at] for at in line.needs}
         place = len(kept)
         for at in reversed(range(max(needs, default=-1) + 1, len(kept))):
-            if _can_share(kept[at], line, eagerly):
+            if _can_share(kept[at], line, eagerly, width):
                 place = at
                 break
             if any(draft.matches(name) for draft in kept[at].drafts for name in line.results):
@@ -33,7 +33,7 @@ def merged(lines: list[Line], *, eagerly: bool) -> list[Line]:
     return kept
 
 
-def _can_share(host: Line, line: Line, eagerly: bool) -> bool:
+def _can_share(host: Line, line: Line, eagerly: bool, width: float) -> bool:
     drafts = host.drafts + line.drafts
     if len(drafts) > (_MOST_ITEMS_IF_EAGER if eagerly else _MOST_ITEMS):
         return False
@@ -49,14 +49,12 @@ def _can_share(host: Line, line: Line, eagerly: bool) -> bool:
     differences = [each for side in sides for each in _differences(side)]
     if any(formulas_in(each) or not each for each in differences):
         return False
-    if eagerly:
-        return True
-    if any(len(each) > 1 for each in differences):
+    if not eagerly and any(len(each) > 1 for each in differences):
         return False
     rule = rule_of(drafts, host.ops)
     assert isinstance(rule.pattern, Pattern)
     has_stem = not all(map(_is_bare_list, (rule.pattern.name, rule.template))) or rule.pattern.at_end
-    return len(print_rule(rule)) <= _LONGEST_LINE and (has_stem or bool(host.check or host.ops))
+    return len(print_rule(rule)) <= width and (eagerly or has_stem or bool(host.check or host.ops))
 
 
 def _is_bare_list(name: Name | None) -> bool:

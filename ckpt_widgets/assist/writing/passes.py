@@ -4,7 +4,7 @@ A pass takes the largest group of keys that is not yet where it should be, tries
 one that brings most of them nearer their goals while it takes none further away.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from ckpt_widgets.assist.shapes.solver import Ops
 from ckpt_widgets.assist.writing.candidates import Candidates, Ladder
 from ckpt_widgets.assist.writing.drafts import Draft
 from ckpt_widgets.assist.writing.names import Name, is_bundled, key_of, spelled_out
-from ckpt_widgets.assist.writing.tasks import Task, Traits, tasks_for
+from ckpt_widgets.assist.writing.tasks import Task, Traits, numbered_blocks, tasks_for
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.rules.ops.base import Copy
 from ckpt_widgets.rules.ops.layout import Transpose
@@ -97,13 +97,20 @@ class _Pass:
         self._taken = _real_names(task.name for task in tasks)
         self._joins = [task for task in tasks if is_bundled(task.name)]
         self._dropped: list[Task] = []
-        self._effort = 0
+        self._effort, self._by_blocks = 0, False
         self._excepted: set[str] = set()  # the layers that have had their turn as exceptions
         self._harmed_last: deque[Task] = deque(maxlen=4)  # they ruled out the last drafts, and likely will again
         self._tried: dict[object, _Trial | None] = {}  # since the last line
 
     def run(self) -> None:
         self._work(lambda task: task.ops == DROP, renames=False)
+        # Where one list of blocks needs several formulas, blocks move whole. Then their layers do, the odd ones first.
+        is_renumbered = not self._style.in_one_step and any(task.is_renumbered for task in self._tasks)
+        blocks = numbered_blocks(self._tasks) if is_renumbered else ()
+        formulas = Counter(piece[0].template for piece in blocks if any(block.is_renumbered for block in piece))
+        self._by_blocks = max(formulas.values(), default=0) > 1
+        if self._by_blocks:
+            self._move_blocks()
         self._work(lambda task: task.distance > 0, renames=True)
         self._work(lambda task: task.name == task.goal and bool(task.ops or task.check), renames=False)
 
@@ -111,7 +118,7 @@ class _Pass:
         """Plain rules while any can be found, and only then a last resort. Every line leaves less to do, so it ends."""
         stuck: set[object] = set()
         has_moved = False
-        while groups := _grouped(filter(is_open, self._tasks)):
+        while groups := _grouped(filter(is_open, self._tasks), self._by_blocks):
             fresh = next((key for key in groups if key not in stuck), None)
             if fresh is not None:
                 if not (trial := self._best_for(groups[fresh], renames)):
@@ -127,6 +134,19 @@ class _Pass:
             else:
                 self._keep(trial)
                 has_moved = True
+
+    def _move_blocks(self) -> None:
+        """A wrapper goes first, so that the other lines need not spell it."""
+        open_tasks = [task for task in self._tasks if task.distance and not task.is_parted]
+        for draft in reversed(list(Candidates(open_tasks[:1]).prefix_rules())) if open_tasks else ():
+            trial = self._try(draft, open_tasks[0], True)
+            if trial and not trial.exceptions and len(trial.moves) >= len(open_tasks):
+                self._keep(trial)
+                break
+        for blocks in numbered_blocks(self._tasks):
+            trials = (self._try(draft, blocks[0], True) for draft in Candidates(blocks).of_whole_names())
+            if trial := next((each for each in trials if each and not each.exceptions), None):
+                self._keep(trial)
 
     def _last_resort(self, groups: list[list[Task]], renames: bool) -> _Trial | None:
         """A rule with a `where`, one with its numbers written out, or one that moves keys aside."""
@@ -228,8 +248,11 @@ class _Pass:
         if name == task.goal:
             return _Move(task, name, task.distance + _FINISHING)
         gain = task.distance - Indel.distance(name, task.goal)
-        is_on_course = gain > 0 and (_holds(task.goal, renaming.inserted) or gain == Indel.distance(task.name, name))
-        return _Move(task, name, gain, does_harm=not is_on_course)
+        # Numbers are often equal by chance, so a step among them must write a piece of the goal.
+        is_direct = _holds(task.goal, renaming.inserted) or (
+            not draft.has_numbers and gain == Indel.distance(task.name, name)
+        )
+        return _Move(task, name, gain, does_harm=not (gain > 0 and is_direct))
 
     def _collides(self, moves: list[_Move]) -> bool:
         new = [each for move in moves for each in spelled_out(move.name)]
@@ -286,12 +309,12 @@ def _holds(name: Name, run: Name) -> bool:
     return bool(run) and any(name[at : at + len(run)] == run for at in range(len(name)))
 
 
-def _grouped(tasks: Iterable[Task]) -> dict[object, list[Task]]:
+def _grouped(tasks: Iterable[Task], odd_ones_first: bool) -> dict[object, list[Task]]:
     """Tasks that one rule could serve, the largest group first."""
     groups: dict[object, list[Task]] = defaultdict(list)
     for task in tasks:
         groups[task.piece, task.template, task.layer].append(task)
-    return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
+    return dict(sorted(groups.items(), key=lambda item: (odd_ones_first and len(item[1]) > 1, -len(item[1]))))
 
 
 def _shared_ops(moves: list[_Move]) -> Ops:

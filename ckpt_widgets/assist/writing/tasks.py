@@ -1,7 +1,7 @@
 """What the writer has still to do for each key. Of a long run of like keys it keeps a sample."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -46,6 +46,10 @@ class Task:
         self.distance = Indel.distance(name, self.goal) if self.goal else 0  # how many segments must still go or come
         self.is_parted = is_bundled(name) or is_bundled(self.goal)  # whether a join or a cut is still to come
 
+    @property
+    def is_renumbered(self) -> bool:
+        return self.distance > 0 and not np.array_equal(numbers_of([self.name]), numbers_of([self.goal]))
+
 
 class _Wish(NamedTuple):
     name: Name
@@ -80,6 +84,34 @@ def tasks_for(
                 task.ops, task.check, task.grounds = wish.link.ops, wish.link.grounds.check, wish.link.grounds
             tasks.append(task)
     return tasks
+
+
+def numbered_blocks(tasks: list[Task]) -> Iterator[list[Task]]:
+    """The outermost blocks of several layers that move whole, as tasks, in pieces that have one formula."""
+    tasks = [task for task in tasks if task.goal]
+    ours, theirs = _blocks({task: task.name for task in tasks}), _blocks({task: task.goal for task in tasks})
+    groups: dict[object, list[Task]] = defaultdict(list)
+    moved: set[Task] = set()
+    for members in sorted(ours, key=len, reverse=True):
+        if members in theirs and moved.isdisjoint(members) and len({task.goal[:-1] for task in members}) > 1:
+            moved |= members
+            block = Task(ours[members], theirs[members], Traits(), 0)
+            groups[block.template, template_of(block.goal)].append(block)
+    for group in groups.values():
+        sources, targets = numbers_of([block.name for block in group]), numbers_of([block.goal for block in group])
+        for rows in sorted(formulas.pieces(sources, targets), key=lambda rows: min(sources[rows].tolist())):
+            if any(group[row].distance for row in rows):
+                yield [group[row] for row in rows]
+
+
+def _blocks(names: Mapping[Task, Name]) -> dict[frozenset[Task], Name]:
+    """For the tasks under each path that ends in a number, the longest such path."""
+    members: dict[Name, set[Task]] = defaultdict(set)
+    for task, name in names.items():
+        for length, segment in enumerate(name[:-1], 1):
+            if isinstance(segment, str) and segment[-1:].isdigit() and not is_bundled(name[:length]):
+                members[name[:length]].add(task)
+    return {frozenset(members[path]): path for path in sorted(members, key=len)}
 
 
 def _place(group: list[_Wish], places: Mapping[str, int]) -> int:

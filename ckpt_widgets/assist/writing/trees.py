@@ -8,6 +8,7 @@ from ckpt_widgets.assist.writing.drafts import Draft, Segment
 from ckpt_widgets.assist.writing.names import Bundle, shared_ends
 from ckpt_widgets.rules.tree import Capture, Choices, Name, Part, Pattern, Rule, number_captures
 
+_SEPARATORS = (".", "_", "/")
 _WORD_EDGE = re.compile(r"(?<=[._/])|(?=[._/])")
 
 
@@ -29,7 +30,12 @@ def listed(names: Sequence[Name]) -> Name:
     if len(set(names)) == 1:
         return names[0]
     words = [_words(name) for name in names]
-    start, end = shared_ends(words)
+    start = shared_ends(words)[0]
+    while start and words[0][start - 1] not in _SEPARATORS:
+        start -= 1
+    end = shared_ends([each[start:][::-1] for each in words])[0]
+    while end and words[0][-end] not in _SEPARATORS:
+        end -= 1
     items = tuple(Name(*each[start : len(each) - end]) for each in words)
     return Name(*words[0][:start], Choices(items), *words[0][len(words[0]) - end :])
 

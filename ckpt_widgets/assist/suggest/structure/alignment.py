@@ -101,9 +101,6 @@ class Alignment:
     def _take_sure(self) -> None:
         """Names that are much alike, with no close rival."""
         rows, columns = self.plain(SOURCE), self.plain(TARGET)
-        if len(rows) * len(columns) > _MOST_CELLS:
-            self._take_namesakes(rows, columns)
-            rows, columns = self.plain(SOURCE), self.plain(TARGET)
         if not (scores := self._scores(rows + reversals(rows), columns)):
             return
         total = scores.base + NEIGHBOUR_WEIGHT * scores.neighbours(self.known).agreement()
@@ -117,20 +114,6 @@ class Alignment:
             )
             if total[row, column] >= rival + _SURE_LEAD and not source.reading:
                 self.take(source, target)
-
-    def _take_namesakes(self, rows: list[Series], columns: list[Series]) -> None:
-        """With too many different names to compare all with all, takes those whose longest ending is theirs alone."""
-        for length in range(max(series.label.count(".") for series in rows) + 1, 0, -1):
-            ends: list[dict[object, list[Series]]] = [{}, {}]
-            for side, found in zip(ends, (rows, columns), strict=True):
-                for series in found:
-                    if series.first not in self._taken:
-                        side.setdefault((*series.label.split(".")[-length:], series.sizes), []).append(series)
-            for end, ours in ends[SOURCE].items():
-                if len(ours) == len(theirs := ends[TARGET].get(end, [])) == 1 and ours[0].shapes(0) == theirs[0].shapes(
-                    0
-                ):
-                    self.take(ours[0], theirs[0])
 
     def _take_rest(self, least: float, *, is_first: bool) -> None:
         plain = self.plain(SOURCE), self.plain(TARGET)

@@ -5,19 +5,22 @@ from typing import Any
 import numpy as np
 
 from ckpt_widgets.assist.suggest.structure.sides import Call
+from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.model.orientation import is_linear_by_class
 from ckpt_widgets.verify.frameworks import TorchRunner, runner_for
 from ckpt_widgets.verify.recording import portable_inputs
 
 # A convolution of size 1 often stands for a linear layer.
-_KINDS_BY_CLASS = {"Linear": "linear", "Conv1D": "linear", "Embedding": "embedding", "_ConvNd": "convolution linear"}
+_KINDS_BY_CLASS = {"Linear": "linear", "Dense": "linear", "Embedding": "embedding", "_ConvNd": "convolution linear"}
 
 
 def calls_of(model: Any, example_inputs: Any, side: str) -> dict[str, Call]:
-    """The first call of each layer that has tensors of its own, by its path."""
+    """For each key, the first call of its layer."""
     runner = runner_for(model, f"With example_inputs both sides are run, but the {side}")
-    layers = {path: layer for path, layer in runner.layers().items() if layer._parameters or layer._buffers}
+    owners = {key: key.rpartition(".")[0].removesuffix(".vars") for key in Checkpoint(model)}
+    paths = set(owners.values())
+    layers = {path: layer for path, layer in runner.layers().items() if path in paths}
     times: dict[str, int] = {}
     time, latest = 0, None
 
@@ -41,12 +44,15 @@ def calls_of(model: Any, example_inputs: Any, side: str) -> dict[str, Call]:
     # torch's attention uses the weights of its output layer without calling it.
     callers = {path: path if path in times else path.rpartition(".")[0] for path in layers}
     is_torch = isinstance(runner, TorchRunner)
-    return {path: _call(times[caller], layers[path], is_torch) for path, caller in callers.items() if caller in times}
+    calls = {path: _call(times[caller], layers[path], is_torch) for path, caller in callers.items() if caller in times}
+    return {key: calls[path] for key, path in owners.items() if path in calls}
 
 
 def _call(time: int, layer: object, is_torch: bool) -> Call:
     names = [base.__name__ for base in type(layer).__mro__]
     known = [_KINDS_BY_CLASS[name] for name in names if name in _KINDS_BY_CLASS]
+    if is_torch and "Conv1D" in names:  # transformers' linear layer
+        known = ["linear"]
     if not known:
         return Call(time, frozenset(["norm"] if any("Norm" in name for name in names) else []))
     if known[-1] != "linear":

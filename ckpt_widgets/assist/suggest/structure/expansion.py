@@ -127,9 +127,19 @@ def _fused(ops: Ops, fusion: Series, whole: Series, side: Side) -> tuple[Ops, st
     if layout.order == fused.BY_HEAD:
         doubt = "assumes rows stored head by head, and guesses their number: set groups= to the model's heads"
         return with_groups(ops, layout.groups), doubt
+    if (joined := side.joined.get(side.records[whole.first.key])) and _is_along(ops, fusion, whole, joined.axis):
+        return with_groups(ops, joined.pieces), f"{order} within each of the {joined.pieces} ranks"
     if fusion.meaning.ideas >= {"key", "value"}:
         return ops, f"{order}; rows stored head by head need groups="
     return ops, f"{order}, and that they are not interleaved"
+
+
+def _is_along(ops: Ops, fusion: Series, whole: Series, stored_axis: int) -> bool:
+    """Whether the ops cut the whole along that axis of the stored tensor."""
+    axes = list(range(len(whole.first.shape)))
+    if Transpose() in ops:
+        axes[-2:] = axes[-2:][::-1]
+    return any(isinstance(op, Split) and axes[-len(fusion.first.shape) :][op.axis] == stored_axis for op in ops)
 
 
 def _in_stored_order(fusion: Series, whole: Series) -> Series:

@@ -8,7 +8,7 @@ from ckpt_widgets.assist.suggest.structure.review import Reviewed
 from ckpt_widgets.assist.suggest.structure.series import Series, ways_between
 from ckpt_widgets.assist.suggest.structure.sides import Problem, Side
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.model.orientation import Siblings, framework_puts_inputs_first, is_linear_by_native_name
+from ckpt_widgets.model.orientation import Siblings, is_linear_by_native_name
 from ckpt_widgets.model.words import BIAS
 
 
@@ -16,17 +16,18 @@ class Orientation:
     def __init__(self, problem: Problem, matches: Sequence[Reviewed]) -> None:
         self._problem = problem
         self._siblings, self._is_any_transposed = Siblings(), False
-        self._kernel_orders: dict[object, set[Shape]] = defaultdict(set)
-        for source, target, _ in matches:
+        self._kernel_orders: dict[object, list[set[Shape]]] = defaultdict(list)  # those that fit each layer
+        for source, target, _, may_be_crossed in matches:
             ways = ways_between(source, target)
             if len(squeezed(source.first.shape)) < 2 or self._is_lookup(source, target):
                 continue
-            if len(ways) == 1 and len(source.first.shape) > 2:
-                self._kernel_orders[_style(source, target)].add(ways[0].order)
+            if len(source.first.shape) > 2:
+                self._kernel_orders[_style(source, target)].append({way.order for way in ways})
             if len({way.flips for way in ways}) == 1 and len(source.first.shape) <= 3:
                 flips = ways[0].flips != self._is_turned(source)
-                self._siblings.add(_place(source), flips, _style(source, target))
                 self._is_any_transposed |= flips
+                if not may_be_crossed:
+                    self._siblings.add(_place(source), flips, _style(source, target))
 
     def choose(self, source: Series, target: Series, ways: Sequence[Fit]) -> tuple[Fit, str]:
         """One of the ways, and what leaves it in doubt."""
@@ -40,12 +41,18 @@ class Orientation:
 
     def _kernel(self, source: Series, target: Series, ways: Sequence[Fit]) -> tuple[Fit, str] | None:
         """The order for a kernel that has axes of one size. None where it is taken as a matrix, or stays as it is."""
-        voted = [way for way in ways if way.order in self._kernel_orders[_style(source, target)]]
-        if voted:
-            doubt = "has axes of one size, and its siblings are permuted in several ways" if voted[1:] else ""
+        siblings = self._kernel_orders[_style(source, target)]
+        common = [way for way in ways if all(way.order in orders for orders in siblings)]
+        if len(common) == 1:
+            return (Fit(common[0].ops), "") if common[0].order else None
+        if voted := [way for way in ways if {way.order} in siblings]:
+            doubt = "has axes of one size, and its siblings are permuted in several ways"
             return (Fit(voted[0].ops), doubt) if voted[0].order else None
+        ways = common or ways
         if ways[0].order or (source.first.leaf != target.first.leaf and self._frameworks_differ(source, target)):
-            return next(way for way in ways if way.order), "has axes of one size, and no sibling shows their order"
+            return next(
+                (way for way in ways if way.order), ways[0]
+            ), "has axes of one size, and no sibling shows their order"
         return None
 
     def _is_transposed(self, source: Series, target: Series) -> tuple[bool, str]:
@@ -76,13 +83,11 @@ class Orientation:
         return False, ""
 
     def _frameworks_differ(self, source: Series, target: Series) -> bool:
-        ours, theirs = source.first.key, target.first.key
-        first = framework_puts_inputs_first(ours, self._problem.source.records[ours])
-        return first != framework_puts_inputs_first(theirs, self._problem.target.records[theirs])
+        return self._problem.source.habit(source.first.key) != self._problem.target.habit(target.first.key)
 
     def _is_lookup(self, source: Series, target: Series) -> bool:
         for side, series in ((self._problem.source, source), (self._problem.target, target)):
-            if call := side.calls.get(series.first.path):
+            if call := side.calls.get(series.first.key):
                 return "embedding" in call.kinds
             if (is_linear := is_linear_by_native_name(side.records[series.first.key])) is not None:
                 return not is_linear
@@ -94,7 +99,7 @@ class Orientation:
 
 
 def _has_inputs_first(side: Side, series: Series) -> bool | None:
-    call = side.calls.get(series.first.path)
+    call = side.calls.get(series.first.key)
     return call.has_inputs_first if call and series.first.leaf else None
 
 

@@ -21,13 +21,14 @@ from ckpt_widgets.assist.suggest.structure.scoring import (
 )
 from ckpt_widgets.assist.suggest.structure.series import CUT, IN_ORDER, NESTED, Series, is_staged
 from ckpt_widgets.assist.suggest.structure.sides import Side
-from ckpt_widgets.core.keys import natural_order
+from ckpt_widgets.core.keys import is_number, natural_order
 from ckpt_widgets.model.meanings import ROLES
 
 # The weights were tuned on benchmarks/pairs. Equal names score 1.
 # How much it counts that two siblings stand in the same order on both sides, by what tells their order.
 _BY_CALLS, _BY_NUMBERS, _BY_NORM_NAMES, _BY_NAMES, _BY_FILE = 1.0, 0.7, 0.65, 0.12, 0.1
 _ODD_LAYOUT = 0.4  # the cost of transposing where little else is transposed, or the other way round
+_MIXED_LAYOUT = 1.0  # the same, where that would leave some like layers transposed and others not
 # By how much a match must beat an exchange with a rival, to need no mark.
 _CLEAR_LEAD, _CLEAR_NAMES, _CLEAR_NEIGHBOURS, _SLIGHT_LEAD, _LEAD_OVER_LEFTOVER = 0.6, 0.3, 0.4, 0.05, 0.15
 _HOPELESS = 2.0  # a rival this far behind is none
@@ -36,7 +37,8 @@ _ALIKE_NAMES, _LIKE_NEIGHBOURS, _SAME_NEIGHBOURS = 0.5, 0.6, 0.7
 _OF_SHAPES, _OF_NAMES, _OF_NEIGHBOURS, _LOST_TO_DOUBT = 0.75, 0.12, 0.1, 0.35
 _NO_FIT, _TINY = -100.0, 1e-3
 
-_FEWEST_VOTES, _CLEAR_MAJORITY = 4, 0.3
+_CLEAR_MAJORITY = 0.3
+_VAGUE = {"block", "linear", "model", "self"}
 _MOST_CUTS = 2
 _MOST_RIVALS = 16
 _MOST_ROUNDS = 4
@@ -47,6 +49,7 @@ class Reviewed(NamedTuple):
     source: Series
     target: Series
     grounds: Grounds
+    may_be_crossed: bool = False  # so it shows nothing about the way round of other layers
 
 
 class _Verdict(NamedTuple):
@@ -59,15 +62,15 @@ def reviewed(alignment: Alignment, pinned: int) -> list[Reviewed]:
     typed = Grounds(STRUCTURE, "The typed rules give this name.", 0.95)
     kept, matches = [Reviewed(*match, typed) for match in alignment.matches[:pinned]], alignment.matches[pinned:]
     if not 0 < len(matches) <= _MOST_MATCHES:
-        by_ending = Grounds(STRUCTURE, "The names end alike and the shapes fit.", 0.8)
-        return kept + [Reviewed(*match, by_ending) for match in matches]
+        unreviewed = Grounds(STRUCTURE, "The shapes fit.", 0.4, "there are too many layers to compare them all")
+        return kept + [Reviewed(*match, unreviewed) for match in matches]
     anchors = alignment.known + anchors_of(alignment.matches[:pinned])
     review = _Review(alignment, matches, anchors)
     for _ in range(_MOST_ROUNDS - 1):
         if (improved := review.improved()) == review.matches:
             break
         review = _Review(alignment, improved, anchors)
-    return kept + [Reviewed(*match, review.grounds(at)) for at, match in enumerate(review.matches)]
+    return kept + [review.result(at) for at in range(len(matches))]
 
 
 class _Review:
@@ -90,16 +93,42 @@ class _Review:
         # With two matches, each is the other's only neighbour, so neighbours prove nothing.
         if len(matches) == 2 and not anchors:
             self._near[:2, :2] = self._near.diagonal()[:2].mean()
-        self._base = np.maximum(self._scores.base - self._oddness(), _NO_FIT)
+        self._base = np.maximum(self._scores.base - self._odd_layouts(), _NO_FIT)
         self._total = self._base + NEIGHBOUR_WEIGHT * self._near
         self._orders = [_orders(self._sides[side], [match[side] for match in matches]) for side in (SOURCE, TARGET)]
 
-    def _oddness(self) -> np.ndarray:
+    def _odd_layouts(self) -> np.ndarray:
         """A cost for transposing in a model where little else is, or for not doing so where nearly all is."""
-        votes = self._scores.flips.diagonal()[: len(self.matches)]
-        votes = votes[votes != 0]
-        habit = np.sign(votes.sum()) if len(votes) >= _FEWEST_VOTES and abs(votes.mean()) > _CLEAR_MAJORITY else 0
-        return _ODD_LAYOUT * (self._scores.flips * habit < 0)
+        cost = _MIXED_LAYOUT if self._is_mixed and self._habit < 0 else _ODD_LAYOUT
+        return cost * (self._scores.flips * self._habit < 0)
+
+    @cached_property
+    def _mirrors(self) -> np.ndarray:
+        """For two matches: whether they could exchange partners by both gaining or both losing a transpose."""
+        count = len(self.matches)
+        flips, is_possible = self._scores.flips[:count, :count], np.isfinite(self._scores.base[:count, :count])
+        turns = (flips * flips.diagonal()[:, None] < 0) & is_possible
+        return turns & turns.T & (flips == flips.T)
+
+    @cached_property
+    def _votes(self) -> np.ndarray:
+        """For each match of two layers: 1 if it must transpose, -1 if it must not, and else 0."""
+        are_layers = [bool(source.first.leaf and target.first.leaf) for source, target in self.matches]
+        return self._scores.flips.diagonal()[: len(self.matches)] * are_layers
+
+    @cached_property
+    def _is_mixed(self) -> bool:
+        """Whether some layers are transposed and others not, though none has to be."""
+        return {1, -1} <= set(self._votes.tolist()) and 1 not in self._votes[~self._mirrors.any(axis=1)]
+
+    @cached_property
+    def _habit(self) -> int:
+        """1 if this port transposes, -1 if not, 0 if that varies. Layers that could be crossed prove nothing."""
+        votes = self._votes[~self._mirrors.any(axis=1) & (self._votes != 0)]
+        if len(votes):
+            return int(np.sign(votes.sum())) if abs(votes.mean()) > _CLEAR_MAJORITY else 0
+        ours, theirs = self._sides
+        return 1 if any(ours.habit(a.first.key) != theirs.habit(b.first.key) for a, b in self.matches) else -1
 
     def improved(self) -> list[Match]:
         """The best assignment by scores, then every exchange that the order of siblings makes worthwhile."""
@@ -116,7 +145,7 @@ class _Review:
             agreement = self._orders[SOURCE] @ self._orders[TARGET][np.ix_(partner, partner)].T
         return [(self.matches[at][SOURCE], self.matches[other][TARGET]) for at, other in enumerate(partner)]
 
-    def grounds(self, at: int) -> Grounds:
+    def result(self, at: int) -> Reviewed:
         source, target = self.matches[at]
         likeness, nearness = float(self._scores.own_name[at, at]), float(self._near[at, at])
         check, used_calls = self._verdicts[at]
@@ -132,7 +161,8 @@ class _Review:
         confidence = _OF_SHAPES + _OF_NAMES * (1 if used_calls else likeness) + _OF_NEIGHBOURS * nearness
         if check:
             confidence -= _LOST_TO_DOUBT
-        return Grounds(EXECUTION if used_calls else STRUCTURE, "; ".join(reasons) + ".", round(confidence, 2), check)
+        grounds = Grounds(EXECUTION if used_calls else STRUCTURE, "; ".join(reasons) + ".", round(confidence, 2), check)
+        return Reviewed(source, target, grounds, bool(self._crossing_doubt(at)))
 
     @cached_property
     def _verdicts(self) -> list[_Verdict]:
@@ -157,7 +187,12 @@ class _Review:
 
     def _verdict(self, at: int, *, knows_name: bool = False) -> _Verdict:
         verdict = self._against_rivals(at, knows_name)
-        if check := verdict.check or self._numbering_doubt(at) or self._naming_doubt(at, verdict.used_calls):
+        if (
+            check := verdict.check
+            or self._crossing_doubt(at)
+            or self._numbering_doubt(at)
+            or self._naming_doubt(at, verdict.used_calls)
+        ):
             return _Verdict(check)
         return verdict
 
@@ -179,9 +214,19 @@ class _Review:
                 return _Verdict(f"{rivals} have one shape and could be swapped")
         for left, scores in ((self._scores.rows, total[count:, at]), (self._scores.columns, total[at, count:])):
             is_close = len(scores) and scores.max() > total[at, at] - _LEAD_OVER_LEFTOVER
-            if is_close and not _are_namesakes(self.matches[at]):
-                return _Verdict(f"{left[count + int(scores.argmax())].name}, which is left over, fits as well")
+            if is_close and not _is_in_place(self.matches[at], rival := left[count + int(scores.argmax())]):
+                return _Verdict(f"{rival.name}, which is left over, fits as well")
         return _Verdict("", used_calls)
+
+    def _crossing_doubt(self, at: int) -> str:
+        """Two matrices such as an MLP's fit as they are, or crossed and transposed."""
+        source, target = self.matches[at]
+        flips, mirrors = self._scores.flips[at, at], np.flatnonzero(self._mirrors[at])
+        has_role = source.meaning.ideas & target.meaning.ideas & ROLES and not self._is_mixed
+        if not len(mirrors) or flips == self._habit or has_role or _are_namesakes(self.matches[at]):
+            return ""
+        pair = sorted({source.name, self.matches[mirrors[0]][SOURCE].name}, key=natural_order)
+        return f"{' and '.join(pair)} also fit the other way round, {'with no' if flips > 0 else 'with a'} transpose"
 
     def _numbering_doubt(self, at: int) -> str:
         source, target = self.matches[at]
@@ -204,7 +249,9 @@ class _Review:
         if not is_alike and not self._cut_up.isdisjoint((source.template, target.template)):
             return "other layers of this name fit only here and there"
         is_placed = self._is_complete and self._near[at, at] > _LIKE_NEIGHBOURS and "." in source.label + target.label
-        if likeness < UNLIKE_NAMES and not (used_calls or is_placed):
+        ours, theirs = source.meaning.ideas - _VAGUE, target.meaning.ideas - _VAGUE
+        is_unlike = likeness < UNLIKE_NAMES or (source.count == 1 and ours and theirs and ours.isdisjoint(theirs))
+        if is_unlike and not (used_calls or is_placed):
             return "the shapes fit, but the names are not alike"
         return ""
 
@@ -248,6 +295,13 @@ def _are_namesakes(match: Match) -> bool:
     return source.label == target.label and not (source.parts or target.parts)
 
 
+def _is_in_place(match: Match, rival: Series) -> bool:
+    """A spare repeat of a layer is no rival to the repeat that has the very number."""
+    shorter, longer = sorted((series.first.path for series in match), key=len)
+    is_repeat = rival.template in (series.template for series in match)
+    return _are_namesakes(match) or (is_repeat and f".{longer}".endswith(f".{shorter}"))
+
+
 def _exchange_gains(scores: np.ndarray) -> np.ndarray:
     kept = scores.diagonal()
     return scores + scores.T - kept - kept[:, None]
@@ -269,7 +323,7 @@ def _orders(side: Side, found: Sequence[Series]) -> np.ndarray:
 
 
 def _order(side: Side, first: Series, second: Series, *, is_near: bool) -> float:
-    call, other_call = side.calls.get(first.first.path), side.calls.get(second.first.path)
+    call, other_call = side.calls.get(first.first.key), side.calls.get(second.first.key)
     if call and other_call and call.time != other_call.time:
         return _signed(_BY_CALLS, call.time < other_call.time)
     is_stored_first = first.first.position < second.first.position
@@ -277,6 +331,8 @@ def _order(side: Side, first: Series, second: Series, *, is_near: bool) -> float
         return _signed(_BY_NORM_NAMES, is_stored_first)
     if first.template == second.template and first.free == second.free:
         return _signed(_BY_NUMBERS, first.first.numbers < second.first.numbers)
+    if numbers := _parting_numbers(first, second):
+        return _signed(_BY_NUMBERS, numbers[0] < numbers[1])
     if not is_near:
         return 0.0
     rank, other_rank = first.meaning.order, second.meaning.order
@@ -284,6 +340,14 @@ def _order(side: Side, first: Series, second: Series, *, is_near: bool) -> float
         are_norms = "norm" in first.meaning.ideas & second.meaning.ideas
         return _signed(_BY_NORM_NAMES if are_norms else _BY_NAMES, rank < other_rank)
     return _signed(_BY_FILE, is_stored_first) if side.is_ordered else 0.0
+
+
+def _parting_numbers(first: Series, second: Series) -> tuple[int, int] | None:
+    """Where two layers of one block are in different members of a numbered list, as in a Sequential: those numbers."""
+    for ours, theirs in zip(first.label.split("."), second.label.split("."), strict=False):
+        if ours != theirs:
+            return (int(ours), int(theirs)) if is_number(ours) and is_number(theirs) else None
+    return None
 
 
 def _signed(weight: float, is_before: bool) -> float:

@@ -141,7 +141,7 @@ def _likeness(source: Side, target: Side, rows: Sequence[Series], columns: Seque
 
 
 def _kind(side: Side, series: Series) -> frozenset[str]:
-    call = side.calls.get(series.first.path)
+    call = side.calls.get(series.first.key)
     return call.kinds if call else frozenset()
 
 

@@ -220,7 +220,7 @@ def stacks(found: list[Series]) -> list[Series]:
     """Series whose last number runs from 0 over tensors of one shape, read as one tensor with a new first axis."""
     stacked = []
     for series in found:
-        if not series.free:
+        if not series.free or any(unit.has_alias for unit in series.units[:2]):  # a stack counts by its real keys
             continue
         last = [unit.numbers[series.free[-1]] for unit in series.units]
         depth = max(last) + 1

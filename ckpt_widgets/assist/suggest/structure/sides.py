@@ -2,9 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.formats.contents import Joined, Tensors
+from ckpt_widgets.model.aliases import aliases_of
 from ckpt_widgets.model.config import Config
+from ckpt_widgets.model.orientation import framework_puts_inputs_first
 
 
 @dataclass(frozen=True)
@@ -21,9 +25,18 @@ class Side:
     """All that is known of the source or of the target."""
 
     records: Tensors
-    calls: Mapping[str, Call] = field(default_factory=dict)  # by the layer's path
+    calls: Mapping[str, Call] = field(default_factory=dict)  # by key
     is_ordered: bool = False  # whether the keys are in the model's own order, rather than sorted
     config: Config = field(default_factory=Config)
+    joined: Mapping[TensorRecord, Joined] = field(default_factory=dict)  # the tensors that were put together from ranks
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        return aliases_of(self.records)
+
+    def habit(self, key: str) -> bool:
+        """Whether the key's framework stores a linear layer with its inputs first."""
+        return framework_puts_inputs_first(self.aliases.get(key, key), self.records[key])
 
 
 @dataclass

@@ -28,6 +28,10 @@ class Unit(msgspec.Struct, gc=False, eq=False):
     def key(self) -> str:
         return self.keys.get(WEIGHT) or next(iter(self.keys.values()))
 
+    @property
+    def has_alias(self) -> bool:
+        return not self.key.replace("/", ".").startswith(self.path.replace("/", "."))
+
 
 Families = dict[str, list[Unit]]  # by template, each in numeric order
 
@@ -40,14 +44,16 @@ class _Ending(NamedTuple):
     role: str = WEIGHT
 
 
-def families_of(keys: Iterable[str], records: Mapping[str, TensorRecord]) -> Families:
+def families_of(keys: Iterable[str], records: Mapping[str, TensorRecord], aliases: Mapping[str, str]) -> Families:
+    """A key that has an alias is gathered by that."""
     units: dict[str, Unit] = {}
     families: Families = {}
     for position, key in enumerate(keys):
-        ending = _ending(fold_digits(key, "0"))
-        path = key[: len(key) - ending.length]
+        name = aliases.get(key, key)
+        ending = _ending(fold_digits(name, "0"))
+        path = name[: len(name) - ending.length]
         if path in units and ending.role in units[path].keys:
-            path, ending = key, _Ending()
+            path, ending = name, _Ending()
             units.pop(path, None)  # `a` beside `a.weight` is a unit of its own
         if (unit := units.get(path)) is None:
             unit = units[path] = Unit(path, numbers_in(path), {}, records[key].shape, ending.leaf, position)

@@ -103,7 +103,7 @@ class ValueMatcher:
 
 
 def _sibling_sets(pool: Pool, prints: dict[str, int], sizes: set[int]) -> Iterator[Keys]:
-    families = families_of([key for key in pool.records if key in prints], pool.records)
+    families = families_of([key for key in pool.records if key in prints], pool.records, {})
     plain = Readings(families).plain(families)
     stacked = stacks(plain)
     for series in stacked + fusions(plain + stacked, sizes):
