@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
-from ckpt_widgets.assist import port
 from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import Progress
@@ -15,6 +14,7 @@ from ckpt_widgets.widgets.editor.draft import same_mapping
 from ckpt_widgets.widgets.editor.messages import Proof
 
 if TYPE_CHECKING:
+    from ckpt_widgets.assist.port import Models
     from ckpt_widgets.verify.report import Verification
 
 
@@ -33,17 +33,24 @@ class Prover:
         if (report := getattr(converter, "verification", None)) is not None and (models := report.models):
             self.example_inputs = models.example_inputs
             self._options = {"target_inputs": models.target_inputs, "outputs": models.outputs}
-            self._run = Run(converter.as_plan().deferred(report.rules), report)
+            # A report names its text and its models, but no hooks, so it vouches for none.
+            plan = converter.as_plan().without_hooks()
+            if models.source_model is plan.source_object and models.target_model is plan.target_object:
+                self._run = Run(plan.deferred(report.rules), report)
 
     def verifying(self, plan: Plan) -> Callable[[Progress], Run]:
+        from ckpt_widgets.assist.port import verify_plan
+
         models = self._models(plan)
-        return lambda progress: Run(plan, port.verify_plan(plan, models, progress=progress))
+        return lambda progress: Run(plan, verify_plan(plan, models, progress=progress))
 
     def porting(self, plan: Plan) -> Callable[[Progress], Run]:
+        from ckpt_widgets.assist.port import port_rules
+
         models = self._models(plan)
 
         def work(progress: Progress) -> Run:
-            report = port.port_rules(plan, models, progress=progress)
+            report = port_rules(plan, models, progress=progress)
             return Run(plan.deferred(report.rules), report, plan)
 
         return work
@@ -82,13 +89,13 @@ class Prover:
         return self._run.report.frame if self._run else pd.DataFrame()
 
     def _can_run(self, plan: Plan) -> bool:
-        if not hasattr(port, "port_rules"):
-            return False
         return (
             self.example_inputs is not None and is_live_model(plan.source_object) and is_live_model(plan.target_object)
         )
 
-    def _models(self, plan: Plan) -> Any:
+    def _models(self, plan: Plan) -> "Models":
+        from ckpt_widgets.assist.port import Models
+
         if not self._can_run(plan):
             raise CheckpointError("A proof needs two live models and example_inputs. Give them to the editor.")
-        return port.Models(plan.source_object, plan.target_object, self.example_inputs, **self._options)
+        return Models(plan.source_object, plan.target_object, self.example_inputs, **self._options)

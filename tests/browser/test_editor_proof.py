@@ -1,0 +1,97 @@
+"""Port and Verify in the rule editor: what fits, what is proven, and when a proof goes stale."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.editor_page import COMPLETE, opener
+
+MODELS = """
+import torch
+from torch import nn
+class Net(nn.Module):
+    def __init__(self, names, spare, activation=torch.tanh):
+        super().__init__()
+        self.names, self.activation = names, activation
+        for name in names:
+            self.add_module(name, nn.Linear(6, 6))
+        self.add_module(spare, nn.Linear(2, 3))
+    def forward(self, x):
+        for name in self.names:
+            x = self.activation(getattr(self, name)(x))
+        return x
+torch.manual_seed(0)
+source, target, x = Net(["a", "b", "c"], "spare"), Net(["one", "two", "three"], "spare"), torch.randn(4, 6)
+"""
+RIGHT = "^a -> one\n^b -> two  # check: alike in shape\n^c -> three"
+CROSSED = "^a -> one\n^c -> two\n^b -> three"
+
+
+@pytest.fixture
+def show(notebook):
+    return opener(notebook)
+
+
+def proof_of(editor):
+    return editor.widget.get_by_role("region", name="Proof")
+
+
+def test_without_models_nothing_is_green(show):
+    editor = show(f"source, target, {COMPLETE!r}")
+    expect(proof_of(editor)).to_contain_text("Shapes fit; not proven.")
+    expect(editor.rows.first).to_contain_text("fits")
+    expect(editor.widget.locator(".tone-ok, .text-ok")).to_have_count(0)
+    expect(editor.button("Verify")).to_have_count(0)
+
+
+def test_verify_proves_the_rows_that_ran_until_an_edit(show, notebook):
+    editor = show(f"source, target, {RIGHT!r}, example_inputs=x", MODELS)
+    expect(editor.warnings).to_contain_text("fits; not proven")
+    editor.button("Verify").click()
+    expect(proof_of(editor)).to_contain_text("Proven.")
+    expect(editor.rows.filter(has_text="two.weight")).to_contain_text("proven")
+    expect(editor.rows.filter(has_text="spare.weight")).to_contain_text("fits")
+    expect(editor.warnings.locator(".badge")).to_have_text("proven")
+    assert notebook.accessibility_violations() == []
+
+    editor.type(" | scale 2")
+    expect(proof_of(editor)).to_contain_text("stale")
+    expect(editor.widget.locator(".tone-ok, .text-ok")).to_have_count(0)
+    notebook.run(f"editor.rules = {RIGHT!r}")
+    expect(proof_of(editor)).to_contain_text("Proven.")
+    notebook.run("editor.converter.transfer_weight = lambda key, weight: weight * 2")
+    expect(proof_of(editor)).to_contain_text("stale")
+
+
+def test_a_failure_leads_from_the_layer_to_its_rule(show):
+    editor = show(f"source, target, {CROSSED!r}, example_inputs=x", MODELS)
+    editor.button("Verify").click()
+    expect(proof_of(editor).get_by_role("alert")).to_contain_text("Not proven.")
+    first = proof_of(editor).get_by_role("row").filter(has_text="diverges").first
+    expect(first).to_contain_text("two")
+    first.get_by_role("button", name="Line 2").click()
+    expect(editor.status_line).to_contain_text("Line 2 matches")
+    editor.button("Use its rules").click()
+    editor.button("Verify").click()
+    expect(proof_of(editor)).to_contain_text("Proven.")
+
+
+def test_port_writes_proven_rules(show, notebook):
+    editor = show("source, target, example_inputs=x", MODELS)
+    expect(editor.button("Verify")).to_be_disabled()
+    editor.button("Port").click()
+    expect(proof_of(editor)).to_contain_text("Proven.")
+    notebook.run("target.load_state_dict(editor.converter.state_dict())")
+    assert notebook.value("torch.equal(target(x), source(x))")
+
+
+def test_a_port_from_python_opens_with_its_proof(show):
+    editor = show("cw.port(source, target, x)", MODELS)
+    expect(proof_of(editor)).to_contain_text("Proven.")
+    expect(editor.button("Verify")).to_be_enabled()
+
+
+def test_a_port_between_other_code_is_not_proven(show):
+    editor = show("source, target, example_inputs=x", f"{MODELS}\ntarget.activation = torch.sigmoid")
+    editor.button("Port").click()
+    expect(proof_of(editor).get_by_role("alert")).to_contain_text("Not proven.")
+    expect(editor.widget.locator(".tone-ok, .text-ok")).to_have_count(0)
