@@ -2,28 +2,45 @@
 
 Moves are compared as root mean squares, so that tensors of any size compare. A tensor that starts at zero has no size
 of its own to compare a move with, so none counts as smaller than the model's typical matrix.
+
+A model that starts small may sit on a plateau and then learn all at once. Such a move is sudden, but it stays near
+the natural size: 1 for a vector, and for a matrix the size at which it neither shrinks nor stretches its input.
 """
 
 import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ckpt_widgets.model import roles
-from ckpt_widgets.runs.measuring import GAP, INF, NAN, NORM
+from ckpt_widgets.runs.measuring import GAP, INF, NAN, NORM, Part
+
+
+class _Limit(NamedTuple):
+    own_sizes: float = 0
+    natural_sizes: float = 0  # or own sizes, where those are larger
+    expected_moves: float = 0  # going by the earlier moves
+
 
 FLAGS = ("", "zero", "jump", "huge", "inf", "nan")  # a graver one has a higher code
 SOUND, ZERO, JUMP, HUGE, HAS_INF, HAS_NAN = range(len(FLAGS))
 
-# The limits leave room above the largest figures of the sound trainings in tests/runs/trainings.py.
-_ALWAYS_A_JUMP = 50  # times its own size, in one move
-_LEAST_JUMP = 1  # times its own size
-_SURPRISE = 10  # times what its earlier moves let one expect
+# A move is a jump if it passes all three figures of a limit. They leave room above the largest seen in sound small
+# trainings like those of tests/runs/trainings.py: 35 times the own size, and 44 times the expected move.
+_LIMITS = (
+    _Limit(own_sizes=100),
+    _Limit(natural_sizes=30),
+    _Limit(natural_sizes=2, expected_moves=10),
+    _Limit(own_sizes=1, expected_moves=200),
+)
 _DOUBLINGS = 3  # in a row
 _HUGE = 1e4  # a root mean square that no learnt tensor has
 
 
-def flag_parts(figures: np.ndarray, sizes: np.ndarray, role: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
+def flag_parts(
+    parts: Sequence[Part], figures: np.ndarray, sizes: np.ndarray, role: np.ndarray, numbers: Sequence[int]
+) -> np.ndarray:
     """A code from FLAGS for each step and part. `sizes` has each part's number of elements."""
     is_learnt = ~np.isin(role, [roles.BUFFER, roles.SENTINEL, roles.SCALES]) & (sizes > 1)
     is_matrix = np.isin(role, [roles.MATRIX, roles.UPDATE])
@@ -33,11 +50,17 @@ def flag_parts(figures: np.ndarray, sizes: np.ndarray, role: np.ndarray, numbers
         warnings.simplefilter("ignore", RuntimeWarning)  # the median of nothing is NaN, which flags nothing
         typical = _typical(size, role == roles.MATRIX if (role == roles.MATRIX).any() else is_learnt)
         flags[_zeroed(size, typical) & is_matrix] = ZERO
-        flags[_jumps(size, move, typical, is_learnt, np.diff(numbers, prepend=numbers[0])) & is_learnt] = JUMP
+        spans = np.diff(numbers, prepend=numbers[0])
+        natural = np.array([_natural_size(part) for part in parts])
+        flags[_jumps(size, move, typical, natural, is_learnt, spans) & is_learnt] = JUMP
     flags[(size > _HUGE) & is_learnt & (role != roles.VECTOR) & (flags != JUMP)] = HUGE
     flags[(figures[..., INF] > 0) & (role != roles.SENTINEL)] = HAS_INF
     flags[figures[..., NAN] > 0] = HAS_NAN
     return flags
+
+
+def _natural_size(part: Part) -> float:
+    return max(part.shape) ** -0.5 if sum(size > 1 for size in part.shape) > 1 else 1.0
 
 
 def _typical(values: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -54,7 +77,12 @@ def _zeroed(size: np.ndarray, typical: np.ndarray) -> np.ndarray:
 
 
 def _jumps(
-    size: np.ndarray, move: np.ndarray, typical: np.ndarray, is_learnt: np.ndarray, spans: np.ndarray
+    size: np.ndarray,
+    move: np.ndarray,
+    typical: np.ndarray,
+    natural: np.ndarray,
+    is_learnt: np.ndarray,
+    spans: np.ndarray,
 ) -> np.ndarray:
     jumped = np.zeros(size.shape, bool)
     usual_move = _typical(move, is_learnt)
@@ -64,14 +92,16 @@ def _jumps(
     for step in range(1, len(size)):
         before = size[step - 1]
         floor = np.where(before == 0, np.fmax(typical[step - 1], typical[step]), typical[step - 1])
-        growth = move[step] / np.fmax(before, floor)
+        own = np.fmax(before, floor)
+        growth, reach = move[step] / own, move[step] / np.fmax(own, natural)
         # In a warm-up the distance grows with the square of the time, so a longer span allows that much more.
         allowance = max(spans[step] / longest, 1) ** 2 if longest else np.inf
-        is_large = growth > _LEAST_JUMP
-        doublings = np.where(is_large & (move[step] > 2 * allowance * move[step - 1]), doublings + 1, 0)
-        is_new = (growth > _ALWAYS_A_JUMP) | (is_large & (move[step] > _SURPRISE * allowance * pace))
-        is_new |= doublings >= _DOUBLINGS
-        sound_size = np.where(jumped[step - 1], sound_size, np.fmax(before, floor))
+        surprise = np.nan_to_num(move[step] / (allowance * pace))
+        doublings = np.where((reach > 1) & (move[step] > 2 * allowance * move[step - 1]), doublings + 1, 0)
+        is_new = doublings >= _DOUBLINGS
+        for limit in _LIMITS:
+            is_new |= (growth > limit.own_sizes) & (reach > limit.natural_sizes) & (surprise >= limit.expected_moves)
+        sound_size = np.where(jumped[step - 1], sound_size, own)
         jumped[step] = is_new | (jumped[step - 1] & (size[step] > 1.5 * sound_size))
         if usual_move[step] > 0:  # a part that has rested so far may start to move like the others
             pace = np.fmax(pace, np.where(jumped[step], np.nan, np.fmax(move[step], usual_move[step])))

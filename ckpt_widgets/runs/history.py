@@ -58,7 +58,7 @@ class History:
             if len(role) < len(keys) and any(key not in role for key in step.checkpoint):
                 role |= roles_of(step.checkpoint.frame)["role"].to_dict()
         roles = np.array([role.get(part.key, BUFFER) for part in self.parts], object)
-        return flag_parts(self.figures, self.sizes, roles, [step.number for step in self.steps])
+        return flag_parts(self.parts, self.figures, self.sizes, roles, [step.number for step in self.steps])
 
     @property
     def frame(self) -> pd.DataFrame:

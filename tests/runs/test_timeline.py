@@ -232,3 +232,13 @@ def test_the_chart(tmp_path):
         "nan": [[5, 1]],
     }
     assert ax.child_axes[0].lines[0].get_ydata()[0] == 2.5
+
+
+@pytest.mark.parametrize(
+    ("key", "factor", "at"), [("layers.1.weight", 224, 1), ("layers.1.weight", 3, 4), ("bias", 224, 4)]
+)
+def test_one_tensor_that_is_scaled(key, factor, at):
+    steps = [weights_at(step) | {"bias": np.full(8, 1e-3, "f4")} for step in range(5)]
+    for step in steps[at:]:
+        step[key] *= factor
+    assert flagged(cw.timeline(steps)) == [[step, key, "jump"] for step in range(at, 5)]

@@ -101,9 +101,10 @@ class Training:
     optimizer: object
     schedule: object = constant
     saved: list = field(default_factory=lambda: list(range(0, 101, 10)))
+    seed: int = 0
 
-    def run(self, seed=0):
-        torch.manual_seed(seed)
+    def run(self):
+        torch.manual_seed(self.seed)
         model = self.model()
         optimizer = self.optimizer(model.parameters())
         scheduler = optim.lr_scheduler.LambdaLR(optimizer, self.schedule)
@@ -121,6 +122,9 @@ SOUND = {
     "adamw warm-up": Training(LanguageModel, partial(optim.AdamW, lr=1e-2), warm_up),
     "adam, saved at powers of two": Training(
         LanguageModel, partial(optim.Adam, lr=1e-2), warm_up, [0, 1, 2, 4, 8, 16, 32, 64, 100]
+    ),
+    "sgd, off a plateau": Training(
+        LanguageModel, partial(optim.SGD, lr=0.1, momentum=0.9), warm_up, [0, 40, 80, 100], seed=2
     ),
     "adagrad": Training(LanguageModel, partial(optim.Adagrad, lr=3e-2)),
     "sgd with momentum": Training(Regression, partial(optim.SGD, lr=1e-2, momentum=0.9), warm_up),
