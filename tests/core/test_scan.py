@@ -11,11 +11,11 @@ from hypothesis.extra.numpy import arrays
 from safetensors.numpy import save_file
 
 import ckpt_widgets as cw
+from ckpt_widgets.core import kernels
 from ckpt_widgets.core.dtypes import NUMPY, as_numbers
 from ckpt_widgets.core.scanning import batches, scan
-from ckpt_widgets.core.scanning.compiled import compiled_row_stats
 from ckpt_widgets.core.scanning.histogram import value_histogram
-from ckpt_widgets.core.scanning.statistics import FINITE, Stats, row_stats
+from ckpt_widgets.core.scanning.statistics import FINITE, Stats, compiled_row_stats, row_stats
 from ckpt_widgets.core.tasks import CancelledError
 
 COLUMNS = ["nan", "inf", "zero", "min", "max", "mean", "std", "norm"]
@@ -141,7 +141,8 @@ def test_numpy_stands_in_where_compiling_is_forbidden(monkeypatch):
         raise OSError("cannot allocate executable memory")
 
     monkeypatch.setattr("llvmlite.binding.check_jit_execution", forbid)
-    assert scan.fastest_row_stats.__wrapped__() is row_stats
+    monkeypatch.setattr(kernels, "can_compile", kernels.can_compile.__wrapped__)
+    assert scan.fastest_row_stats() is row_stats
 
 
 def test_skipping_zeros():

@@ -114,6 +114,24 @@ def copy(values: np.ndarray, out: np.ndarray) -> None:
     out[...] = values
 
 
+def row_sums(rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
+    """Seven arrays over the rows, of a dtype that float32 holds exactly. It needs `can_compile()`.
+
+    They are the counts of NaNs, zeros and finite values; then, over the finite values, the least, the greatest, and
+    the sums of (value - origin) and of its square.
+    """
+    height, width = rows.shape
+    if (padding := -width % 8) or name_of(rows.dtype) not in _LOADED:
+        padded = np.full((height, width + padding), np.nan, np.float32)
+        with np.errstate(invalid="ignore"):
+            padded[:, :width] = rows
+        rows = padded
+    rows, sums = np.ascontiguousarray(rows), np.empty((height, 7))
+    _loop("sum_rows", dtype=name_of(rows.dtype))(*_addresses(rows, origins, sums), *rows.shape)
+    sums[:, 0] -= padding
+    return sums.T
+
+
 def pair_sums(a: np.ndarray, b: np.ndarray, rounding: tuple[float, float] | None) -> PairSums | None:
     """None if the pair is left to the caller. The figures from `offset_low` on need `rounding`."""
     dtypes, (height, width) = (name_of(a.dtype), name_of(b.dtype)), a.shape

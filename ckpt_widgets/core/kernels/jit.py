@@ -9,7 +9,7 @@ import platform
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, reduce
 from inspect import signature
 from typing import Any
 
@@ -22,7 +22,7 @@ Loop = Callable[..., int]
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
-COMPILING = threading.Lock()  # LLVM is not safe on two threads at once
+_COMPILING = threading.Lock()  # LLVM is not safe on two threads at once
 
 
 class Code(ir.IRBuilder):  # type: ignore[misc]
@@ -80,11 +80,8 @@ class Code(ir.IRBuilder):  # type: ignore[misc]
         return self.pick(value, value, [0] * lanes)
 
     def across(self, combine: Callable[[Value, Value], Value], value: Value) -> Value:
-        """All lanes combined into one, half by half."""
-        while (half := value.type.count // 2) > 0:
-            low, high = (self.pick(value, value, list(range(start, start + half))) for start in (0, half))
-            value = combine(low, high)
-        return value
+        """All lanes combined into one, in order."""
+        return reduce(combine, [self.pick(value, value, [lane]) for lane in range(value.type.count)])
 
     def intrinsic(self, name: str, *values: Value) -> Value:
         kind = values[0].type
@@ -132,7 +129,7 @@ def is_usable() -> bool:
 
 def compiled(write: Callable[..., Value], **settings: Hashable) -> Loop:
     """The function that `write(code, *arguments, **settings)` spells out. It takes and returns 64-bit integers."""
-    with COMPILING:
+    with _COMPILING:
         return _compile(write, **settings)[0]
 
 
@@ -144,11 +141,11 @@ def _compile(write: Callable[..., Value], **settings: Hashable) -> tuple[Loop, o
     function.attributes.add("nounwind")
     code = Code(function.append_basic_block())
     code.ret(write(code, *function.args, **settings) or I64(0))
-    engine = load_assembly(str(function.module))
+    engine = _load_assembly(str(function.module))
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (count + 1))(engine.get_function_address("loop")), engine
 
 
-def load_assembly(source: str) -> Any:
+def _load_assembly(source: str) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(

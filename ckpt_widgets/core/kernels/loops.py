@@ -137,6 +137,29 @@ def _turned(code: Code, lines: list[Value]) -> list[Value]:
     return lines
 
 
+def sum_rows(code: Code, values: Value, origins: Value, out: Value, height: Value, width: Value, *, dtype: str) -> None:
+    """The float64 figures that `row_sums` names, for each row. The width is a multiple of eight."""
+    lanes = 8
+    ways = [(code.add, I32, 0)] * 3 + [(code.least, F32, inf), (code.greatest, F32, -inf)] + [(code.fadd, F64, 0)] * 2
+    with code.repeat(0, height, 1) as row:
+        figures = [code.variable(vector(kind, lanes, initial)) for _, kind, initial in ways]
+        origin, start = code.spread(load(code, "float32", origins, row, 1), lanes), code.mul(row, width)
+        wide_origin = code.fpext(origin, retyped(origin, F64))
+        with code.repeat(start, code.add(start, width), lanes) as position:
+            value = load(code, dtype, values, position, lanes)
+            zero, masked = like(value, 0), code.fsub(value, value)  # 0 for a finite value, else NaN
+            is_finite = code.fcmp_ordered("ord", masked, zero)
+            tests = code.fcmp_unordered("uno", value, zero), code.fcmp_ordered("==", value, zero), is_finite
+            finite_or_nan = code.fsub(value, masked)
+            gap = code.fsub(code.fpext(code.select(is_finite, value, origin), wide_origin.type), wide_origin)
+            terms = [*(code.zext(test, retyped(test, I32)) for test in tests), finite_or_nan, finite_or_nan]
+            for figure, (combine, *_), term in zip(figures, ways, [*terms, gap, code.fmul(gap, gap)], strict=True):
+                code.update(figure, combine, term)
+        for number, (figure, (combine, kind, _)) in enumerate(zip(figures, ways, strict=True)):
+            total, widen = code.across(combine, code.load(figure)), code.uitofp if kind is I32 else code.fpext
+            code.write(code.offset(code.offset(out, row, 8 * len(ways)), number, 8), widen(total, retyped(total, F64)))
+
+
 def compare(
     code: Code,
     a: Value,

@@ -2,17 +2,25 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from ckpt_widgets.core import kernels
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.scanning.batches import Batch, group_small, map_pieces, require_values
-from ckpt_widgets.core.scanning.statistics import FINITE, MIN, NO_VALUES, Stats, merge_stats, row_stats
+from ckpt_widgets.core.scanning.statistics import (
+    FINITE,
+    MIN,
+    NO_VALUES,
+    Stats,
+    compiled_row_stats,
+    merge_stats,
+    row_stats,
+)
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.values import check_readable, iter_blocks
 
@@ -111,15 +119,5 @@ def _scan_batch(batch: Batch) -> np.ndarray:
     return rows
 
 
-@cache
 def fastest_row_stats() -> Callable[[np.ndarray], np.ndarray]:
-    """The compiled loop, which is loaded only now, or numpy's where the system forbids compiling."""
-    try:
-        from llvmlite.binding import check_jit_execution
-
-        from ckpt_widgets.core.scanning.compiled import compiled_row_stats
-
-        check_jit_execution()
-    except (ImportError, OSError):
-        return row_stats
-    return compiled_row_stats
+    return compiled_row_stats if kernels.can_compile() else row_stats

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckpt_widgets.core import kernels
 from ckpt_widgets.core.dtypes import as_numbers
 
 CHUNK = 2**16  # elements whose float64 copies stay in the processor's cache
+_FAR_FROM_ZERO = 100  # mean² / variance, past which the variance is taken again, around the mean
 _SAFE_MAGNITUDE = 1e100  # beyond it, or below its inverse, squares may leave float64's range
 
 
@@ -46,6 +48,26 @@ def row_stats(array: np.ndarray, *, skip_zeros: bool = False) -> np.ndarray:
         for column in range(0, width, CHUNK)
     ]
     return merge_stats(np.concatenate(parts), np.arange(height) * -(-width // CHUNK))
+
+
+def compiled_row_stats(rows: np.ndarray) -> np.ndarray:
+    """`row_stats` in one pass of machine code, for a 2-D array whose rows are no longer than a block."""
+    if not rows.size or rows.dtype.names or (rows.itemsize > 2 and rows.dtype != np.float32):
+        return row_stats(rows)
+    nans, zeros, count, low, high, total, squares = kernels.row_sums(rows, np.zeros(len(rows), np.float32))
+    out = np.empty((len(rows), len(NO_VALUES)))
+    out[:, NAN], out[:, INF], out[:, ZERO], out[:, FINITE] = nans, rows.shape[1] - count - nans, zeros, count
+    out[:, MIN], out[:, MAX], out[:, NORM] = low, high, np.sqrt(squares)
+    with np.errstate(invalid="ignore"):
+        mean = total / count
+        variance = squares / count - mean * mean
+    if (far := mean * mean > _FAR_FROM_ZERO * variance).any():
+        origins = mean[far].astype(np.float32)
+        total, squares = kernels.row_sums(rows[far], origins)[-2:] / count[far]
+        mean[far], variance[far] = origins + total, np.maximum(squares - total * total, 0)
+    out[:, MEAN], out[:, STD] = mean, np.sqrt(variance)
+    out[count == 0, MIN:] = NO_VALUES[MIN:]
+    return out
 
 
 def as_reals(array: np.ndarray) -> np.ndarray:
