@@ -76,6 +76,19 @@ class Panel(Options):
     def checkpoint_changed(self) -> None:
         """The scope has opened other tensors, and the jobs are cancelled: forget what belonged to the last ones."""
 
+    def scope_filtered(self) -> None:
+        if self.follows_filter:
+            self.revision += 1
+
+    def scope_opened(self) -> None:
+        if self.follows_checkpoint:
+            for job in self.jobs.values():
+                job.cancel()
+            self.jobs = {}
+            self.checkpoint_changed()
+            self.generation += 1
+        self.revision += 1
+
     def changed(self) -> None:
         """Make the browser ask this panel's questions again. Safe on any thread."""
         self.revision += 1

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,6 @@ import pandas as pd
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.formats.contents import Contents
 from ckpt_widgets.widgets.base.wire import Tone
-
-if TYPE_CHECKING:
-    from ckpt_widgets.widgets.base.panel import Panel
 
 _Result = TypeVar("_Result")
 _MAX_DERIVED = 32
@@ -37,6 +34,13 @@ class Filter:
     mask: np.ndarray  # over the checkpoint's frame
 
 
+class Follower(Protocol):
+    """What a scope needs of a panel."""
+
+    def scope_filtered(self) -> None: ...
+    def scope_opened(self) -> None: ...
+
+
 class Scope:
     """The selection is the tensors that pass every filter. Each filter has a facet's name, such as "dtype"."""
 
@@ -44,7 +48,7 @@ class Scope:
         self.checkpoint = checkpoint
         self.live = _live(source)  # the model or state_dict that `checkpoint` was read from, if it was
         self.lock = threading.RLock()
-        self.panels: list[Panel] = []
+        self.panels: list[Follower] = []
         self.publishers: list[Callable[[], None]] = []
         self.filters: dict[str, Filter] = {}
         self.badges: dict[str, list[tuple[Badge, np.ndarray]]] = {}
@@ -111,13 +115,7 @@ class Scope:
             self.checkpoint, self.live = checkpoint, _live(source)
             self.filters, self.badges, self._derived = {}, {}, {}
             for panel in self.panels:
-                if panel.follows_checkpoint:
-                    for job in panel.jobs.values():
-                        job.cancel()
-                    panel.jobs = {}
-                    panel.checkpoint_changed()
-                    panel.generation += 1
-                panel.revision += 1
+                panel.scope_opened()
 
     @contextmanager
     def batch(self) -> Iterator[None]:
@@ -141,8 +139,7 @@ class Scope:
 
     def _filters_changed(self) -> None:
         for panel in self.panels:
-            if panel.follows_filter:
-                panel.revision += 1
+            panel.scope_filtered()
         self.publish()
 
     def _as_mask(self, chosen: Collection[str] | np.ndarray) -> np.ndarray:

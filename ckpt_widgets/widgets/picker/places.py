@@ -17,7 +17,6 @@ from ckpt_widgets.formats.files.location import LocalPath, Location
 from ckpt_widgets.formats.folders import file_names
 from ckpt_widgets.formats.tree import is_module
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?")
 _SAMPLED_VALUES = 20
 
@@ -84,7 +83,7 @@ class Places:
         text = typed.strip().strip("\"'")
         if not text:
             raise CheckpointError("Type a path first, or pick a file from the list.")
-        if _URL.match(text):
+        if "://" in text:
             if self.root:
                 raise _outside(text, self.root)
             return text
