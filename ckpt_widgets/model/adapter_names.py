@@ -34,24 +34,27 @@ _ROLES = {"a": "A", "down": "A", "b": "B", "up": "B", "magnitude_vector": "magni
 
 
 @dataclass
-class PairKeys:
+class ModuleKeys:
     """The keys that adapt one module."""
 
     path: str
     adapter: str  # its name, which only a model's raw state_dict keeps
-    keys: dict[str, str] = field(default_factory=dict)  # by role: A, B, alpha, bias, magnitude
+    keys: dict[str, str] = field(default_factory=dict)  # by role
+
+
+@dataclass
+class PairKeys(ModuleKeys):
+    """The roles are A, B, alpha, bias and magnitude."""
+
     is_embedding: bool = False
     is_layer: bool = False  # the factors are the weights of torch layers, so their axes are in torch's order
 
 
 @dataclass
-class VariantKeys:
-    """The keys that change one module by another formula than BA."""
+class VariantKeys(ModuleKeys):
+    """For another formula than BA. A role is a key's last name, such as lokr_w1 or alpha."""
 
-    path: str
-    adapter: str
-    method: str
-    keys: dict[str, str] = field(default_factory=dict)  # by their last name, such as lokr_w1 or alpha
+    method: str = ""
 
 
 def find_variants(keys: Collection[str]) -> list[VariantKeys]:
@@ -60,7 +63,7 @@ def find_variants(keys: Collection[str]) -> list[VariantKeys]:
         if not key.endswith((".weight", ".bias")) and (match := _VARIANT_KEY.search(key)):
             path, name, role = key[: match.start()], match["name"] or "", match["role"] or match["plain"]
             method = next(method for mark, method in _VARIANT_MARKS.items() if role.startswith(mark))
-            variant = variants.setdefault((path, name, method), VariantKeys(path, name, method))
+            variant = variants.setdefault((path, name, method), VariantKeys(path, name, method=method))
             variant.keys[role] = key
             if method in (LOHA, LOKR) and f"{path}.alpha" in keys:
                 variant.keys["alpha"] = f"{path}.alpha"

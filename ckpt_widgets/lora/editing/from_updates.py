@@ -63,7 +63,8 @@ def draft_for(
     has_conv1d = any(is_conv1d(weight_path(key), config_of(model)) for key in updates)
     settings = {**settings, "fan_in_fan_out": has_conv1d, "peft_version": VERSION_BY_ORIENTATION["standard"]}
     parameters = _parameters(updates)
-    modules, others = {}, {}
+    modules: dict[str, Module] = {}
+    others: Tensors = {}
     for key, update in updates.items():
         modules[key] = _module(key, update, prefix, parameters, is_turned=ways[key], is_table=_is_table(key, model))
         others |= {modules[key].keys[role]: record for role, record in update.extras.items()}

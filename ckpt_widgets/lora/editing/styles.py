@@ -211,7 +211,7 @@ def _with_alphas(draft: Draft, notes: list[str]) -> Draft:
     for module in draft.modules:
         alpha, (a, b) = usual[split_part(module.path)[0]], (module.views[role] for role in "AB")
         if not isclose(alphas[module.path], alpha):
-            wide = read_array(b).astype(np.float64 if b.dtype == "float64" else np.float32)
+            wide: np.ndarray = read_array(b).astype(np.float64 if b.dtype == "float64" else np.float32)
             b, folded = in_memory(wide * (alphas[module.path] / alpha)), folded + 1
         keys = module.keys | {"alpha": f"{module.path}.alpha"}
         modules.append(replace(with_factors(module, a, b, alpha / module.rank), keys=keys))

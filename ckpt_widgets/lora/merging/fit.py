@@ -125,7 +125,7 @@ class Fit:
 def fit_adapter(adapter: AdapterIndex, base: Checkpoint, *, untie: bool = False) -> Fit:
     """It reads the two indexes, and of the values only a row of a head that may be tied."""
     index = Base(base)
-    paths = [] if adapter.is_plain else [each.path for each in (*adapter.modules, *adapter.variants)]
+    paths = [each.path for each in adapter.changes]
     index.prefixes = _known_prefixes(paths, adapter, index)
     replacements = list(_find_replacements(adapter, index))
     for each in replacements:  # an update lands on the resized embedding
@@ -134,7 +134,7 @@ def fit_adapter(adapter: AdapterIndex, base: Checkpoint, *, untie: bool = False)
                 index.shapes[key] = each.record.shape
     placements = [] if adapter.is_plain else place_modules(adapter, index)
     reworks = list(place_variants(adapter, index))
-    is_astray = any(each.status == MISSING for each in (*placements, *reworks))
+    is_astray = MISSING in {each.status for each in placements} | {each.status for each in reworks}
     return Fit(adapter, index, placements, replacements, reworks, prefix_rule(paths, index) if is_astray else "", untie)
 
 

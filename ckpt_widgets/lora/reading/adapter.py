@@ -49,6 +49,10 @@ class AdapterIndex:
     def is_scale_given(self) -> bool:
         return self.config.given_scale is not None
 
+    @property
+    def changes(self) -> list[Module | VariantKeys]:
+        return [] if self.is_plain else [*self.modules, *self.variants]
+
     def is_rank_in_doubt(self, module: Module) -> bool:
         """Whether its scale rests on a config that gives another rank than its factors have."""
         has_own_scale = self.is_scale_given or "alpha" in module.keys
@@ -57,7 +61,7 @@ class AdapterIndex:
     @cached_property
     def saved(self) -> Tensors:
         """The tensors that it holds whole, such as a new head."""
-        used = {key for each in (*self.modules, *self.variants) for key in each.keys.values()}
+        used = {key for each in self.changes for key in each.keys.values()}
         records = {} if self.is_plain else self.checkpoint.records
         return {key: record for key, record in records.items() if key not in used and ".original_module." not in key}
 

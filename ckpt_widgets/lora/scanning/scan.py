@@ -60,7 +60,7 @@ def scan_experts(
     views = [views_of(adapter, module) for module in modules]
     figures = {role: np.full((starts[-1], len(FIGURES)), np.nan) for role in modules[0].roles}
     members, batches = _plan(modules, views)
-    with closing(run_tasks(measure, batches, executor)) as results:  # type: ignore[type-var]
+    with closing(run_tasks(measure, batches, executor)) as results:
         for done, (position, measured) in enumerate(results, 1):
             cells = np.concatenate([np.arange(starts[index], starts[index + 1]) for index in members[position]])
             for role, array in measured.items():

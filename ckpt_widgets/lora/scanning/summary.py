@@ -114,12 +114,7 @@ def _predicate(fault: str, is_many: bool, ratios: list[float]) -> str:
 def non_finite_notes(adapter: AdapterIndex) -> Iterator[Note]:
     """Saved heads, DoRA's magnitudes, biases and alphas have no cell in the heatmap, but one NaN spoils a model."""
     records = adapter.checkpoint.records
-    keys = [
-        key
-        for each in (*adapter.modules, *adapter.variants)
-        for role, key in each.keys.items()
-        if role not in ("A", "B", "W")
-    ]
+    keys = [key for each in adapter.changes for role, key in each.keys.items() if role not in ("A", "B", "W")]
     saved = [key for key, record in adapter.saved.items() if not is_mask(key, record.shape)]
     if not (readable := {key: records[key] for key in (*keys, *saved) if records[key].blob}):
         return

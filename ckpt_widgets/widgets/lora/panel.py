@@ -236,7 +236,7 @@ class LoraPanel(Panel, LoraSettings):
                 indexed=[side.indexed[at] if at < len(side.indexed) else None for side in sides],
                 stored=[side.stored[at] if at < len(side.stored) else None for side in sides],
             )
-            for at, index in enumerate(max((side.indices for side in sides), key=len))
+            for at, index in enumerate(max(sides, key=lambda side: len(side.indices)).indices)
         ]
         total = max((each.views[role].numel for each in experts if role in each.views), default=0)
         return Page(total, start, rows)
