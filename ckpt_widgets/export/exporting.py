@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.computed.casts import wiped_out
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.gc_pause import gc_paused
@@ -22,6 +23,7 @@ from ckpt_widgets.export.ledger import MOST_NAMED, Ledger
 from ckpt_widgets.export.report import ExportReport, MergeReport
 from ckpt_widgets.export.request import Output, Request
 from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.formats.folders.unfinished import unfinished_commit
 from ckpt_widgets.plan.conversion import Conversion
 from ckpt_widgets.plan.warning import warn_caller
 
@@ -71,7 +73,6 @@ def export_tensors(
     merge: MergeReport | None = None,
     nest: Sequence[str] = (),
     as_file: bool = False,
-    overwrite: bool = False,
     executor: Executor | None = None,
     format: str | None = None,
     progress: bool | Progress | None = True,
@@ -94,14 +95,14 @@ def export_tensors(
             _check_source(request, destination, staging, ledger)
             with gc_paused():
                 output = plan_output(request, destination, ledger)
-            destination.check_replaceable(Replacement(destination.folder, output).names, overwrite=overwrite)
+            destination.check_replaceable(Replacement(destination.folder, output).names, overwrite=request.overwrite)
             with _progress_of(progress, destination) as report:
                 is_remote = request.source is not None and "://" in request.source.name
                 written = write_weights(output, staging, executor, report, is_remote=is_remote)
             _note_wiped_out(output, ledger)
             # Asked again, since much may have happened in the folder meanwhile.
             replacement = Replacement(destination.folder, output)
-            destination.check_replaceable(replacement.names, overwrite=overwrite)
+            destination.check_replaceable(replacement.names, overwrite=request.overwrite)
             kept = replacement.worth_keeping(request, ledger)
             _note_replaced_source(request, [destination.folder / name for name in replacement.names], ledger)
             names = lay_out(output, written.jobs, staging, unchanged=replacement.unchanged)
@@ -128,16 +129,31 @@ def export_tensors(
     )
 
 
-def _check_source(request: Request, destination: Destination, staging: Staging, ledger: Ledger) -> None:
-    if (source := request.source) is None:
+def restore_source(source: Checkpoint, path: str | os.PathLike[str]) -> None:
+    """Call before planning: a source that a killed export to `path` left in part would be refused, and stay so."""
+    if not source.contents.gaps:
         return
+    with _explained(path):
+        destination = find_destination(path, None, sharded=False)
+        if unfinished_commit(destination.folder):
+            with staged(destination) as staging:
+                _refuse_if_restored(source, destination, staging)
+
+
+def _refuse_if_restored(source: Checkpoint, destination: Destination, staging: Staging) -> None:
+    if staging.has_undone and any(Path(file).is_relative_to(destination.folder) for file in files_read(source.records)):
+        raise CheckpointError(
+            f"An earlier export to {destination.path} was stopped while it replaced the files, so {source.name} "
+            "was opened with only a part of them. They are all back in place now. Open it again, then export."
+        )
+
+
+def _check_source(request: Request, destination: Destination, staging: Staging, ledger: Ledger) -> None:
     if staging.has_undone:
         ledger.note(f"An earlier export to {destination.path} had been stopped halfway, and was undone first.")
-        if any(Path(file).is_relative_to(destination.folder) for file in files_read(source.records)):
-            raise CheckpointError(
-                f"An earlier export to {destination.path} was stopped while it replaced the files, so {source.name} "
-                "was opened with only a part of them. They are all back in place now. Open it again, then export."
-            )
+    if (source := request.source) is None:
+        return
+    _refuse_if_restored(source, destination, staging)
     if not (gaps := source.contents.gaps):
         return
     if not request.may_be_incomplete:

@@ -24,6 +24,7 @@ class Request:
     aliases: Mapping[str, str] = field(default_factory=dict)  # keys that are not written, to those they are tied to
     nest: tuple[str, ...] = ()  # the dicts that enclose the tensors
     may_be_incomplete: bool = False
+    overwrite: bool = False
     max_shard_size: int | str | None = None
     ties: str = "copy"
     metadata: Mapping[str, Any] | None = None

@@ -103,7 +103,7 @@ def left_out_copies(records: Mapping[str, TensorRecord]) -> dict[str, str]:
 
     `tie_word_embeddings` ties all of these, so a model without it needs them stored.
     """
-    copies = {}
+    copies: dict[str, str] = {}
     for key in [key for key in records if key.endswith(("shared.weight", "predictions.bias", "lm_head.bias"))]:
         module = key.rpartition(".")[0]
         if module == "shared" or module.endswith(".shared"):

@@ -11,15 +11,19 @@ import numpy as np
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.blobs import ArrayBlob, Blob
 from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import listed
-from ckpt_widgets.export.content.listing import LARGEST_SMALL_FILE, UNREADABLE, Listing, list_folder
+from ckpt_widgets.export.content.listing import UNREADABLE, Listing, list_folder
 from ckpt_widgets.export.ledger import MOST_NAMED, Ledger
 from ckpt_widgets.export.request import Output
+from ckpt_widgets.formats.files.location import LocalPath, Location
+from ckpt_widgets.formats.folders.file_names import promises_weights
 from ckpt_widgets.formats.folders.sidecars import read_json
 from ckpt_widgets.model.folders import PLAIN, families, folder_of, kind_of_folder
 from ckpt_widgets.model.folders.kind import ModelFolder
+from ckpt_widgets.model.ties import differ
 
-_MOST_BYTES_HELD = 256 * 10**6
+_MOST_FILES_HELD, _LARGEST_FILE_HELD = 100, 2 * 10**6
 _FROM_ADAPTERS = (families.TOKENIZER, families.PROCESSOR, families.GENERATION)
 
 
@@ -70,7 +74,7 @@ def open_side(role: str, model: Checkpoint, destination: Path, *, whole: bool = 
 def is_one_file(model: Checkpoint) -> bool:
     """Whether it was opened by the name of a file, and not as a folder."""
     folder = model.contents.folder
-    return folder is not None and any(str(folder.child(file.file)) == model.name for file in model.contents.files[:1])
+    return folder is not None and len(model.name) > len(str(folder)) + 1 and model.name.startswith(str(folder))
 
 
 def enter_files(source: Side, ledger: Ledger) -> None:
@@ -91,7 +95,7 @@ def gather(sides: Sequence[Side], output: Output, ledger: Ledger, *, is_pipeline
             if name not in output.files and (winner is side or _completes(name, winner)):
                 _carry(name, side, output, ledger)
             elif side.role == "source" and name in side.listing.files:
-                if _is_same(output.files.get(name), side, name):
+                if _is_same(output.files.get(name), side.listing.files[name]):
                     ledger.files.carry([name])
                 else:
                     ledger.files.leave([name], f"the {winner.role} has its own")
@@ -115,9 +119,8 @@ def _completes(name: str, winner: Side) -> bool:
 
 
 def _carry(name: str, side: Side, output: Output, ledger: Ledger) -> None:
-    held = sum(blob.size for blob in output.files.values() if isinstance(blob, ArrayBlob))
     try:
-        output.files[name] = _content(name, side, may_hold=held < _MOST_BYTES_HELD)
+        output.files[name] = _content(name, side, may_hold=len(output.files) < _MOST_FILES_HELD)
     except CheckpointError as error:
         if families.family_of(name):
             raise
@@ -128,6 +131,7 @@ def _carry(name: str, side: Side, output: Output, ledger: Ledger) -> None:
         return
     if side.role == "source":
         ledger.files.carry([name])
+        ledger.entries.carry([name.removesuffix(".json")] if name in side.folder.settings else [])
         ledger.groups.carry([group for group in ledger.groups.left if group.partition("/")[0] == name])
 
 
@@ -139,18 +143,32 @@ def _content(name: str, side: Side, *, may_hold: bool) -> Blob:
     if settings is not None and (blob is None or json.dumps(settings) != json.dumps(read_json(blob))):
         return json_blob(settings, blob.name if blob else "")
     assert blob is not None
-    if blob.size > LARGEST_SMALL_FILE or not may_hold:
+    if blob.size > _LARGEST_FILE_HELD or not may_hold:
         return blob
     with blob.open() as reader:
         return ArrayBlob(np.frombuffer(reader.read(0, blob.size), np.uint8), blob.name)
 
 
-def _is_same(carried: Blob | None, side: Side, name: str) -> bool:
+def _is_same(carried: Blob | None, file: Location) -> bool:
     try:
-        own = _content(name, side, may_hold=True) if isinstance(carried, ArrayBlob) else None
+        return carried is not None and same_bytes(carried, file.blob())
     except CheckpointError:
         return False
-    return isinstance(carried, ArrayBlob) and isinstance(own, ArrayBlob) and np.array_equal(carried.array, own.array)
+
+
+def same_bytes(first: Blob, second: Blob) -> bool:
+    if first.size != second.size:
+        return False
+    return not differ(*(TensorRecord("uint8", (blob.size,), blob) for blob in (first, second)))
+
+
+def yield_to_own_files(folder: Path, output: Output, ledger: Ledger) -> None:
+    """A folder's own README or licence is no reason to refuse an export."""
+    for name in list(output.files):
+        is_needed = "/" in name or name.endswith(".json") or families.family_of(name) or promises_weights(name)
+        if not is_needed and (folder / name).is_file() and not _is_same(output.files[name], LocalPath(folder / name)):
+            del output.files[name]
+            ledger.files.leave([name], "the folder has its own")
 
 
 def json_blob(values: Mapping[str, Any], origin: str = "") -> Blob:

@@ -9,7 +9,15 @@ from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.export.content import dequantized
-from ckpt_widgets.export.content.companions import Side, enter_files, gather, json_blob, note_leftovers, open_side
+from ckpt_widgets.export.content.companions import (
+    Side,
+    enter_files,
+    gather,
+    json_blob,
+    note_leftovers,
+    open_side,
+    yield_to_own_files,
+)
 from ckpt_widgets.export.content.configs import Part, fit_config, report_config
 from ckpt_widgets.export.content.payloads import plan_weights
 from ckpt_widgets.export.destination import Destination
@@ -53,6 +61,8 @@ class FolderPlanner:
             parts = [self._plan_model(tensors)]
         for part in parts:
             self._add_part(part, self._overrides(part))
+        if not request.overwrite:
+            yield_to_own_files(self._destination.folder, output, ledger)
         output.obsolete -= output.files.keys()
         self._check_company(is_pipeline=diffusers.INDEX_FILE in output.files, kind=parts[0].kind)
         note_leftovers(self._destination.folder, output, ledger)
@@ -91,7 +101,7 @@ class FolderPlanner:
 
     def _plan_model(self, tensors: Tensors) -> Part:
         source, donor = self._sides.get("source"), self._donor
-        meta = source.model.meta if source else {}
+        meta: Mapping[str, Any] = source.model.meta if source else {}
         described, sources = (donor.model.records, self._sources(donor)) if donor else ({}, {})
         if source and source.parts and (name := self._only_part(source)):
             meta = self._part_meta(name)

@@ -8,9 +8,8 @@ from typing import Any
 
 from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.values import iter_blocks
 from ckpt_widgets.core.wording import listed
+from ckpt_widgets.export.content.companions import same_bytes
 from ckpt_widgets.export.destination import files_listed_in
 from ckpt_widgets.export.ledger import Ledger
 from ckpt_widgets.export.request import Output, Request
@@ -134,9 +133,7 @@ def _holds(file: Path, blob: Blob) -> bool:
         return False
     if blob.stamp is not None and os.path.realpath(blob.name) == os.path.realpath(file):
         return True
-    with file.open("rb") as old:
-        blocks = iter_blocks(TensorRecord("uint8", (blob.size,), blob))
-        return all(old.read(block.size) == block.tobytes() for block in blocks)
+    return same_bytes(LocalPath(file).blob(), blob)
 
 
 def _differing_fields(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:

@@ -133,7 +133,7 @@ def measure(config: Mapping[str, Any], shapes: Shapes) -> dict[FieldPath, Size]:
     """Every field that we know, with what the tensors say of it."""
     found = list(sections(config))
     towers = {path: _tower_word(path[-1]) for path, _ in found if path and path[-1] not in _MAIN_SECTIONS}
-    sizes = {}
+    sizes: dict[FieldPath, Size] = {}
     for path, section in found:
 
         def is_own(key: str, path: FieldPath = path) -> bool:

@@ -1,0 +1,238 @@
+"""Each file and entry of a source is carried, rewritten, or named in the report."""
+
+import json
+import os
+import warnings
+from collections import OrderedDict
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import ckpt_widgets as cw
+from ckpt_widgets.export.content import listing
+from ckpt_widgets.model.config_fit.check import config_mismatches
+
+LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 3, "vocab_size": 10}
+LLAMA |= {"hidden_size": 4, "num_attention_heads": 2, "tie_word_embeddings": False}
+
+
+def llama_weights():
+    shapes = {f"model.layers.{number}.self_attn.{name}_proj.weight": (4, 4) for number in range(3) for name in "qk"}
+    shapes |= {"model.embed_tokens.weight": (10, 4), "lm_head.weight": (10, 4)}
+    return {key: torch.randn(shape) for key, shape in shapes.items()}
+
+
+def folder_with(folder, files, tensors=None, config=LLAMA):
+    files = {"config.json": json.dumps(config), "model.safetensors": tensors or llama_weights()} | files
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            (folder / name).write_text(content)
+        else:
+            (save_file if name.endswith("safetensors") else torch.save)(content, folder / name)
+    return folder
+
+
+def export(source, path, rules="", **options):
+    return cw.Converter(source, rules=rules).export(path, progress=False, **options)
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+FOLDERS = ["", "", "assets/", "a/b/c/d/e/", ".git/", "1_Pooling/", "onnx/"]
+NAMES = ["README.md", "x.unknown", "tokenizer.json", "m.py", ".env", "trainer_state.json", "model.onnx", "big.txt"]
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.sets(st.tuples(st.sampled_from(FOLDERS), st.sampled_from(NAMES)), max_size=9), st.sampled_from(["o", "o.pt"]))
+def test_no_file_vanishes(tmp_path_factory, paths, name):
+    root = tmp_path_factory.mktemp("ledger")
+    files = {folder + file: "x" * (2000 if file == "big.txt" else 1) for folder, file in paths}
+    files.pop("model.onnx", None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(listing, "LARGEST_SMALL_FILE", 1000)
+        report = export(folder_with(root / "source", files), root / name)
+    named = {word.rstrip(",").removesuffix(".") for note in report.notes for word in note.split()}
+    for file, text in files.items():
+        is_carried = (root / name / file).is_file() and (root / name / file).read_text() == text
+        assert is_carried != any(each in named for each in (file, *(f"{each}/" for each in Path(file).parents)))
+
+
+def test_what_goes_along_and_what_stays(tmp_path):
+    (tmp_path / "secret").write_text("key")
+    carried = {"LICENSE": "a", "data/table.xyz": "b", "scheduler.py": "c", ".gitattributes": "d"}
+    left = {"pytorch_model.bin": llama_weights(), "optimizer.pt": {"state": {0: {"step": torch.ones(1)}}}, ".env": "e"}
+    source = folder_with(tmp_path / "source", carried | left | {"checkpoint-5/model.safetensors": llama_weights()})
+    os.symlink(tmp_path / "secret", source / "notes.txt")
+    report = export(source, source / "half", dtype="float16")
+    assert {str(file.relative_to(report.path)) for file in report.files} == {
+        *carried,
+        "config.json",
+        "model.safetensors",
+    }
+    assert all(name in str(report) for name in [*left, "checkpoint-5/", "notes.txt"])
+
+
+def test_a_folders_own_readme_is_no_reason_to_refuse(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/README.md").write_text("mine")
+    report = export(folder_with(tmp_path / "source", {"README.md": "theirs"}), tmp_path / "out")
+    assert (tmp_path / "out/README.md").read_text() == "mine" and "the folder has its own: README.md" in str(report)
+
+
+def test_a_file_among_downloads_takes_no_strangers_along(tmp_path):
+    folder_with(tmp_path, {"taxes.csv": "private", "tokenizer.json": "{}"}).joinpath("config.json").unlink()
+    report = export(tmp_path / "model.safetensors", tmp_path / "out")
+    assert sorted(file.name for file in report.files) == ["model.safetensors", "tokenizer.json"]
+
+
+def test_another_head_beside_the_model_stays_a_file(tmp_path):
+    source = folder_with(tmp_path / "source", {"sparse_linear.pt": {"weight": torch.ones(1, 4)}})
+    out = export(source, tmp_path / "out").path
+    assert load_file(out / "model.safetensors").keys() == llama_weights().keys()
+    assert (out / "sparse_linear.pt").read_bytes() == (source / "sparse_linear.pt").read_bytes()
+
+
+def test_metadata_and_dropped_tensors_are_named(tmp_path):
+    save_file({"a": torch.ones(1), "spare": torch.ones(1)}, tmp_path / "a.safetensors", {"trained_in": "/home/me"})
+    report = export(tmp_path / "a.safetensors", tmp_path / "b.safetensors", "spare | drop")
+    assert "metadata went along: trained_in" in str(report) and "the rules drop them: spare" in str(report)
+    assert "holds no metadata: trained_in" in str(export(tmp_path / "a.safetensors", tmp_path / "b.npz"))
+
+
+def test_an_adapter_with_only_a_chat_template_keeps_the_bases_tokenizer(tmp_path):
+    base = folder_with(tmp_path / "base", {"tokenizer.json": "base", "chat_template.jinja": "base"})
+    stem = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
+    (adapter := tmp_path / "adapter").mkdir()
+    save_file(
+        {f"{stem}A.weight": torch.ones(1, 4), f"{stem}B.weight": torch.ones(4, 1)},
+        adapter / "adapter_model.safetensors",
+    )
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 1}')
+    (adapter / "chat_template.jinja").write_text("tuned")
+    cw.Converter(base, adapter=adapter).export(base, overwrite=True)
+    texts = {path.name: path.read_text() for path in base.glob("[ct][ho][ak]*")}
+    assert texts == {"tokenizer.json": "base", "chat_template.jinja": "tuned", "chat_template.jinja.replaced": "base"}
+
+
+class Counting(nn.Linear):
+    _version = 3
+
+    def get_extra_state(self):
+        return {"calls": self.calls, "seen": self.seen, "dtype": torch.int8}
+
+    def set_extra_state(self, state):
+        self.calls, self.seen = state["calls"], state["seen"]
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        self.loaded_version = metadata.get("version")
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def counting(name, calls):
+    layer = Counting(2, 2)
+    layer.calls, layer.seen = calls, torch.full((2,), float(calls))
+    return nn.Sequential(OrderedDict([(name, layer), ("act", nn.ReLU())]))
+
+
+@pytest.mark.parametrize("has_target", [False, True])
+def test_versions_and_extra_state_follow_their_modules(tmp_path, has_target):
+    torch.save({"model": nn.DataParallel(counting("old", 7)).state_dict(), "epoch": 1}, tmp_path / "a.pt")
+    model = counting("new", 0)
+    converter = cw.Converter(tmp_path / "a.pt", model if has_target else None, "^module.old -> new")
+    state = torch.load(converter.export(tmp_path / "b.pt").path)
+    model.load_state_dict(state)
+    assert (model.new.loaded_version, model.new.calls, model.new.seen.tolist()) == (3, 7, [7, 7])
+    assert "_extra_state" in str(converter.export(tmp_path / "b.safetensors"))
+
+
+def test_an_entry_that_needs_code_is_named(tmp_path):
+    torch.save({"fc.weight": torch.ones(1), "fc._extra_state": SimpleNamespace(a=1), "step": 4}, tmp_path / "a.pt")
+    report = export(tmp_path / "a.pt", tmp_path / "b.pt")
+    assert list(torch.load(report.path)) == ["fc.weight", "step"]
+    assert "only their own code could rebuild them: fc._extra_state" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("rules", "field"),
+    [
+        ("layers.1 | drop", "num_hidden_layers"),
+        ("embed_tokens | pad 0 12", "vocab_size"),
+        ("q_proj | slice 0 :2", "num_attention_heads"),
+        ("lm_head -> score", "architectures"),
+    ],
+)
+def test_a_field_that_cannot_be_derived_is_named_until_it_is_set(tmp_path, rules, field):
+    source = folder_with(tmp_path / "source", {})
+    with pytest.warns(cw.CheckpointWarning, match=f"{field}.* may be stale.*config="):
+        export(source, tmp_path / "a", rules)
+    assert config_in(tmp_path / "a")[field] == LLAMA[field]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        export(source, tmp_path / "b", rules, config={field: 1})
+    assert config_in(tmp_path / "b")[field] == 1
+    assert not [each for each in caught if "may be stale" in str(each.message)]
+
+
+def test_config_reaches_inner_models_and_parts(tmp_path):
+    config = {"model_type": "x", "text_config": {"a": 1, "b": 2}, "id2label": {"0": "no", "1": "yes"}}
+    source = folder_with(tmp_path / "pipe/unet", {}, config=config)
+    fields = {"text_config": {"a": 3}, "text_config.c": None, "id2label": {"0": "only"}}
+    assert config_in(export(source, tmp_path / "a", config=fields).path) == config | {
+        "text_config": {"a": 3, "b": 2, "c": None},
+        "id2label": {"0": "only"},
+    }
+    (tmp_path / "pipe/model_index.json").write_text('{"unet": ["diffusers", "UNet2DModel"]}')
+    out = export(tmp_path / "pipe", tmp_path / "b", config={"unet.sample_size": 8, "_class_name": "Mine"}).path
+    assert config_in(out / "unet")["sample_size"] == 8
+    assert json.loads((out / "model_index.json").read_text())["_class_name"] == "Mine"
+    assert config_in(export({"w": torch.ones(1)}, tmp_path / "c", config={"a": 1}).path) == {"a": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "words"),
+    [("a.pt", {"a": 1}, "has no config"), ("a", "text", "must be a dict"), ("a", {"a": torch.ones(1)}, "JSON cannot")],
+)
+def test_bad_configs(tmp_path, name, config, words):
+    with pytest.raises(cw.CheckpointError, match=words):
+        export({"w": torch.ones(1)}, tmp_path / name, config=config)
+
+
+@pytest.mark.parametrize(
+    ("changes", "dropped", "fields"),
+    [
+        ({}, "", []),
+        ({"num_hidden_layers": 2, "num_nextn_predict_layers": 1}, "", []),
+        ({"num_hidden_layers": 4, "vocab_size": 11}, "", ["num_hidden_layers", "vocab_size"]),
+        ({"num_hidden_layers": 2}, "layers.1", ["num_hidden_layers"]),
+        ({"num_key_value_heads": 1}, "", ["num_key_value_heads"]),
+        ({}, "lm_head", ["tie_word_embeddings"]),
+        ({"tie_word_embeddings": True}, "lm_head", []),
+    ],
+)
+def test_a_config_against_its_weights(tmp_path, changes, dropped, fields):
+    tensors = {key: tensor for key, tensor in llama_weights().items() if not dropped or dropped not in key}
+    folder_with(tmp_path, {}, tensors, LLAMA | changes)
+    assert [mismatch.field for mismatch in config_mismatches(cw.Checkpoint(tmp_path))] == fields
+
+
+def test_a_dequantized_folder_is_the_plain_model(tmp_path):
+    tensors = {
+        "experts.down_proj_blocks": torch.arange(96, dtype=torch.uint8).reshape(2, 3, 1, 16),
+        "experts.down_proj_scales": torch.full((2, 3, 1), 127, dtype=torch.uint8),
+    }
+    config = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+    source = folder_with(tmp_path / "source", {"hf_quant_config.json": "{}"}, tensors, config)
+    (values,) = cw.Converter(source, rules="^ | dequantize").state_dict().values()
+    export(source, source, "^ | dequantize", overwrite=True)
+    torch.testing.assert_close(load_file(source / "model.safetensors"), {"experts.down_proj": values.mT})
+    assert "quantization_config" not in config_in(source)
+    assert not (source / "hf_quant_config.json").exists()
