@@ -40,7 +40,7 @@ def _keras_leaves(records: Mapping[str, TensorRecord]) -> dict[str, str]:
     for key in records:
         if ".vars." in key and (match := _KERAS_VARIABLE.fullmatch(key)):
             layers[match[1]][int(match[2])] = key
-    aliases = {}
+    aliases: dict[str, str] = {}
     for layer, variables in layers.items():
         keys = [variables[number] for number in sorted(variables)]
         leaves = _leaves(layer.rpartition(".")[2], [len(records[key].shape) for key in keys])

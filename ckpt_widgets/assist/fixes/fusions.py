@@ -63,10 +63,10 @@ def fusions(plan: Plan, pairings: Sequence[Pairing]) -> list[Proposal]:
     distinct: dict[object, Pairing] = {}
     for pairing in pairings:  # those that differ only in which piece stands for the others are one
         ours, theirs = next(iter(pairing.picked.items()))
-        is_cut = prod(pairing.source.shapes[ours]) > prod(pairing.target.shapes[theirs])
-        is_stack = len(pairing.source.shape) != len(pairing.target.shape)
-        wholes = frozenset(pairing.picked if is_cut else pairing.picked.values())
-        distinct.setdefault(wholes if is_stack else pairing.label, pairing)
+        if excess := prod(pairing.source.shapes[ours]) - prod(pairing.target.shapes[theirs]):
+            is_stack = len(pairing.source.shape) != len(pairing.target.shape)
+            wholes = frozenset(pairing.picked if excess > 0 else pairing.picked.values())
+            distinct.setdefault(wholes if is_stack else pairing.label, pairing)
     return [
         replace(proposal, label=f"{proposal.label}: {pairing.label}") if len(distinct) > 1 else proposal
         for pairing in distinct.values()
@@ -114,7 +114,7 @@ def _fusions(plan: Plan, pairing: Pairing) -> list[_Fusion]:
     key, piece, whole = (
         (pairing.target.keys[theirs], wanted, shape) if is_cut else (pairing.source.keys[ours], shape, wanted)
     )
-    if prod(shape) == prod(wanted) or len(whole) - len(piece) not in (0, 1):
+    if len(whole) - len(piece) not in (0, 1):
         return []
     depth, segments = whole[0] if len(whole) > len(piece) else 0, key.split(".")
     numbered = [at for at, segment in enumerate(segments) if is_number(segment[-1:])]
@@ -160,9 +160,9 @@ def _others_are_transposed(plan: Plan, key: str) -> bool:
 
 
 def _label(fusion: _Fusion) -> str:
-    verbs = {Split: "split into", Concat: "join"}
+    verbs = {"split": "split into", "concat": "join"}
     names = ", ".join(part.name for part in fusion.parts)
-    return ", then ".join(f"{verbs[type(op)]} {names}" if type(op) in verbs else op.word for op in fusion.fit.ops)
+    return ", then ".join(f"{verbs[op.word]} {names}" if op.word in verbs else op.word for op in fusion.fit.ops)
 
 
 def _layouts(plan: Plan, fusion: _Fusion, rules: Sequence[Rule], whole: str) -> Iterator[Proposal]:

@@ -1,8 +1,9 @@
 """Which numbers of one family of keys stand for which numbers of another."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import combinations, islice, product
 from typing import NamedTuple
 
@@ -32,18 +33,16 @@ class Family:
     def __init__(self, key: str, shapes: Mapping[str, Shape], *, is_folded: bool) -> None:
         self.name, self.shape = tuple(key.split(".")), shapes[key]
         self.numbers: Numbers = tuple(numbers_of([self.name])[0].tolist())
-        words = PLAIN_NUMBER.split(key)
-        self.keys = {
-            tuple(map(int, PLAIN_NUMBER.findall(other))): other
-            for other, shape in shapes.items()
-            if len(shape) == len(self.shape) and PLAIN_NUMBER.split(other) == words
-        }
+        form = re.compile("(0|[1-9][0-9]{0,8})".join(map(re.escape, PLAIN_NUMBER.split(key))))
+        found = (form.fullmatch(other) for other, shape in shapes.items() if len(shape) == len(self.shape))
+        self.keys = {tuple(map(int, match.groups())): match[0] for match in found if match}
         self.shapes = {numbers: shapes[other] for numbers, other in self.keys.items()}
         self.values = [sorted(set(column)) for column in zip(*self.keys, strict=True)]
         self.varying = [slot for slot, values in enumerate(self.values) if len(values) > 1]
         self.is_whole = [is_number(segment) for segment in self.name for _ in PLAIN_NUMBER.findall(segment)]
         self.open = [slot for slot in self.varying if is_folded and self.is_whole[slot]]  # those that were not picked
-        self.picked = {each for each in self.keys if self._closed(each) == self._closed(self.numbers)}
+        closed = {slot: self.numbers[slot] for slot in self.varying if slot not in self.open}
+        self.picked = set(_having(closed, self.keys))
 
     @cached_property
     def sample(self) -> list[Numbers]:
@@ -66,9 +65,6 @@ class Family:
         layer = ".".join(self.name[:-1] if self.name[-1].isalpha() and self.name[1:] else self.name)
         return PLAIN_NUMBER.sub(lambda _: text if (text := next(ranges)).isdigit() else f"({text})", layer)
 
-    def _closed(self, numbers: Numbers) -> list[int]:
-        return [number for slot, number in enumerate(numbers) if slot not in self.open]
-
 
 @dataclass(frozen=True)
 class Pairing:
@@ -78,7 +74,7 @@ class Pairing:
     target: Family
     pairs: Pairs
 
-    @property
+    @cached_property
     def picked(self) -> Pairs:
         return {ours: theirs for ours, theirs in self.pairs.items() if ours in self.source.picked}
 
@@ -100,7 +96,7 @@ class Pairing:
         template = with_formulas(self.target.name, formulas.fit(sources, targets) or [])
         draft = Draft(with_formulas(self.source.name, own), template, at_start=True, at_end=True)
         written = {slot: each.offset for slot, each in enumerate(own) if not each.terms}
-        matched = [each for each in self.source.keys if all(each[slot] == written[slot] for slot in written)]
+        matched = _having(written, self.source.keys)
         limits = []
         for slot in draft.captures:
             reached = sources[:, slot].tolist()
@@ -148,10 +144,12 @@ def pairings(source: Family, target: Family) -> list[Pairing]:
     # Shapes can judge only if the keys need no more than a rename or a transpose.
     by_size = _sizes(source.shape) == _sizes(target.shape) or our_sizes <= their_sizes or their_sizes <= our_sizes
     best: dict[frozenset[tuple[Numbers, Numbers]], tuple[_Merit, _Reading]] = {}
+    most = 1
     for reading in islice(_readings(source, target), _MOST_READINGS):
         pairs = _landed(reading, source.sample, source, target, by_size)
         picked = {ours: theirs for ours, theirs in pairs.items() if ours in source.picked}
-        if picked and target.picked.issuperset(picked.values()):
+        if len(picked) >= most and target.picked.issuperset(picked.values()):
+            most = len(picked)
             merit, same = _merit(reading, picked, len(pairs), target), frozenset(picked.items())
             if same not in best or merit > best[same][0]:
                 best[same] = merit, reading
@@ -164,7 +162,9 @@ def pairings(source: Family, target: Family) -> list[Pairing]:
 
 
 def _readings(source: Family, target: Family) -> Iterator[_Reading]:
-    choices = [[*_links(source, target, slot), *target.choices(slot)] for slot in range(len(target.numbers))]
+    choices: list[list[_Link | int]] = [
+        [*_links(source, target, slot), *target.choices(slot)] for slot in range(len(target.numbers))
+    ]
     for links in product(*choices):
         read = [link.slot for link in links if isinstance(link, _Link)]
         if len(read) == len(set(read)):
@@ -196,9 +196,7 @@ def _links(source: Family, target: Family, slot: int) -> Iterator[_Link]:
 def _landed(reading: _Reading, members: list[Numbers], source: Family, target: Family, by_size: bool) -> Pairs:
     """The members that the reading takes to a key of the target."""
     pairs = {}
-    for slot, number in reading.fixed.items():
-        members = [each for each in members if each[slot] == number]
-    for each in members:
+    for each in _having(reading.fixed, members):
         image = tuple([link.table[each[link.slot]] if isinstance(link, _Link) else link for link in reading.links])
         if image in target.shapes and (not by_size or _sizes(target.shapes[image]) == _sizes(source.shapes[each])):
             pairs[each] = image
@@ -225,5 +223,12 @@ def _in_order(source: Family, target: Family, found: list[Pairs]) -> Pairs:
     return dict(zip(ours, theirs, strict=True)) if is_fitting else {}
 
 
+def _having(numbers: Mapping[int, int], members: Iterable[Numbers]) -> list[Numbers]:
+    for slot, number in numbers.items():
+        members = [each for each in members if each[slot] == number]
+    return list(members)
+
+
+@lru_cache(maxsize=4096)
 def _sizes(shape: Shape) -> Shape:
     return tuple(sorted(shape))

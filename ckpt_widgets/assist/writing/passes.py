@@ -178,6 +178,8 @@ class _Pass:
     def _first(self, ladder: Ladder, group: list[Task], renames: bool) -> _Trial | None:
         leader, members = group[0], set(group)
         for draft in ladder:
+            if (move := self._move(draft, leader)) and move.does_harm:
+                continue
             question = draft, leader.is_parted, leader.ops, bool(leader.check), renames
             if question not in self._tried:
                 self._tried[question] = self._try(draft, leader, renames)
@@ -228,7 +230,7 @@ class _Pass:
             check = ""  # the mark goes with the ops
         if ((leader.is_parted or not renames) and ops != leader.ops) or (not renames and leader.check and not check):
             return None
-        worth = sum(gains.values()) + len(gains) * (bool(ops) + bool(check)) - _FINISHING * len(harmed)
+        worth: float = sum(gains.values()) + len(gains) * (bool(ops) + bool(check)) - _FINISHING * len(harmed)
         worth += _EACH_PIECE * len({move.task.piece for move in moves}) - _EACH_CONDITION * len(draft.limits)
         worth -= _EACH_SEGMENT * (len(draft.pattern) + len(draft.template) + draft.at_end)
         return _Trial(draft, moves, ops, check, worth, tuple(harmed.values()))

@@ -1,6 +1,8 @@
+from contextlib import suppress
+
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from ckpt_widgets import CheckpointError
@@ -193,3 +195,22 @@ def test_experts_are_joined_and_stacked_and_taken_apart_again():
         plan = Plan(source, target)
         fix = pair_fixes(plan, next(iter(source)), next(iter(target)))[0]
         np.testing.assert_equal(values(plan, fix.options[0].text), target)
+
+
+SHAPES = st.sampled_from([(), (2,), (4,), (2, 2), (2, 4), (4, 2), (2, 2, 2), (0, 2)])
+
+
+@settings(max_examples=40)
+@given(st.data(), KEYS, KEYS, st.sampled_from([None, "p.{}".format]))
+def test_whatever_is_offered_for_folded_keys_or_a_row_does_no_harm(data, source, target, hook):
+    sides = ({key: np.zeros(data.draw(SHAPES)) for key in sorted(keys)} for keys in (source, target))
+    plan = Plan(*sides, hooks=Hooks(rename=hook))
+    loose, missing = (sorted(plan.origins([status])) for status in ("unexpected", "missing"))
+    found = [fix for row in plan.folded[:3] for fix in row_fixes(plan, row, row.example)]
+    if loose and missing:
+        with suppress(CheckpointError):
+            found += pair_fixes(plan, loose[0], missing[-1], families=True)
+    for option in (option for fix in found for option in fix.options[:3] or [fix]):
+        after = plan.with_rules(option.applied_to(plan.text))
+        assert after.counts["error"] == after.counts["collision"] == 0
+        assert after.origins(["ok"]).items() >= plan.origins(["ok"]).items()

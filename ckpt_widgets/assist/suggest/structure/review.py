@@ -42,7 +42,7 @@ _VAGUE = {"block", "linear", "model", "self"}
 _MOST_CUTS = 2
 _MOST_RIVALS = 16
 _MOST_ROUNDS = 4
-_MOST_MATCHES, _MOST_LEFTOVERS, _MOST_ORDERED = 3000, 500, 200
+_MOST_LEFTOVERS, _MOST_ORDERED = 500, 200
 
 
 class Reviewed(NamedTuple):
@@ -61,9 +61,8 @@ def reviewed(alignment: Alignment, pinned: int) -> list[Reviewed]:
     """The first `pinned` matches are the user's own, and stay as they are."""
     typed = Grounds(STRUCTURE, "The typed rules give this name.", 0.95)
     kept, matches = [Reviewed(*match, typed) for match in alignment.matches[:pinned]], alignment.matches[pinned:]
-    if not 0 < len(matches) <= _MOST_MATCHES:
-        unreviewed = Grounds(STRUCTURE, "The shapes fit.", 0.4, "there are too many layers to compare them all")
-        return kept + [Reviewed(*match, unreviewed) for match in matches]
+    if not matches:
+        return kept
     anchors = alignment.known + anchors_of(alignment.matches[:pinned])
     review = _Review(alignment, matches, anchors)
     for _ in range(_MOST_ROUNDS - 1):
