@@ -1,6 +1,6 @@
 """Work that changes every value, beside the torch script that it replaces and beside `cp`.
 
-The scripts start with torch imported, and so does our side with its loops compiled: each figure is a best time.
+Each figure is the best of three, so it leaves out importing torch and compiling our loops.
 `python -m benchmarks.bench_compute WORD...` runs only the rows that hold one of the words.
 """
 
@@ -125,6 +125,14 @@ def dequantize(tensors: Tensors) -> Tensors:
     return tensors
 
 
+def quantize(tensors: Tensors) -> Tensors:
+    for name in LINEARS:
+        weight = tensors[f"{name}.weight"].float()
+        scales = tensors[f"{name}.weight_scale"] = (weight.abs().amax(1, keepdim=True) / 127.5).bfloat16()
+        tensors[f"{name}.weight"] = (weight / scales).round().clamp(-128, 127).to(torch.int8)
+    return tensors
+
+
 def merge(tensors: Tensors, adapter: Tensors) -> Tensors:
     for name in LINEARS:
         a, b = (adapter[f"base_model.model.{name}.lora_{side}.weight"] for side in "AB")
@@ -170,6 +178,7 @@ ROWS = [
         lambda base, adapter: cw.Converter(base, adapter=adapter.parent),
     ),
     Row("dequantize block float8", 3, lambda f: [f.float8], dequantize, rules("^ | dequantize"), "bfloat16"),
+    Row("quantize to int8", 1, lambda f: [f.model], quantize, rules("^ | quantize int8")),
     Row("diff of two files", 3, lambda f: [f.model, f.others[0]], diff, cw.diff),
     Row("mean of three files", 5, lambda f: [f.model, *f.others], mean, lambda *paths: cw.Converter(cw.combine(paths))),
 ]

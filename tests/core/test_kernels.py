@@ -65,9 +65,10 @@ def test_a_product_is_the_same_however_its_rows_are_cut():
     random = np.random.default_rng(0)
     left, right, start = (random.standard_normal(shape, np.float32) for shape in [(11, 5), (5, 37), (11, 37)])
     whole, by_row = start.copy(), start.copy()
-    if not kernels.try_add_product(left, right, 0.3, whole):
+    if not kernels.can_compile():
         pytest.skip("this system compiles no loops")
+    assert kernels.add_product(start, left, right, 0.3, whole)
     for row in range(11):
-        kernels.try_add_product(left[row : row + 1], right, 0.3, by_row[row : row + 1])
+        kernels.add_product(start[row : row + 1], left[row : row + 1], right, 0.3, by_row[row : row + 1])
     assert whole.tobytes() == by_row.tobytes()
     np.testing.assert_allclose(whole, start + 0.3 * left @ right, atol=1e-5)

@@ -142,7 +142,8 @@ def assert_loads_as_our_dequantized_weights(source, rules, folder):
 def test_transformers_loads_the_folder(tmp_path, family, scheme):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    sizes = {"hidden_size": 192, "intermediate_size": 256, "moe_intermediate_size": 128, "vocab_size": 50}
+    sizes = {"intermediate_size": 256, "moe_intermediate_size": 128, "vocab_size": 50}
+    sizes["hidden_size"] = 256 if family == "qwen3_moe" else 192  # 192 needs groups of 64
     counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "num_experts": 8}
     config = AutoConfig.for_model(family, **sizes, **counts, tie_word_embeddings=family == "llama")
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "source")

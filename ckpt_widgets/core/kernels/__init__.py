@@ -85,15 +85,19 @@ def scale_groups(
         out[...] = (values.astype(np.float32) - origins[:, columns]) * factors[:, columns]
 
 
-def try_add_product(left: np.ndarray, right: np.ndarray, scale: float, out: np.ndarray) -> bool:
-    """`out += (left @ right) * scale`, on float32 matrices. False if it is left to the caller."""
-    if out.dtype != np.float32 or not out.flags.c_contiguous or not can_compile():
-        return False
-    left, right, factor = np.ascontiguousarray(left), np.ascontiguousarray(right), np.array([scale], np.float32)
-    rank, width = right.shape
+def can_add_product(source: str, result: str) -> bool:
+    return source in _LOADED and result in _OVERFLOW and can_compile()
+
+
+def add_product(values: np.ndarray, left: np.ndarray, right: np.ndarray, scale: float, out: np.ndarray) -> bool:
+    """`out = values + (left @ right) * scale`, for C-order matrices and float32 factors.
+
+    Tells whether all of it is finite. If not, only a float32 `out` is right.
+    """
+    (rank, width), result, factor = right.shape, str(name_of(out.dtype)), np.array([scale], np.float32)
     strips = right[:, : width - width % _LANES].reshape(rank, width // _LANES, _LANES).transpose(1, 0, 2).copy()
-    _loop("add_product", lanes=_LANES)(*_addresses(out, left, right, strips, factor), len(left), rank, width)
-    return True
+    loop = _loop("add_product", lanes=_LANES, source=name_of(values.dtype), result=result)
+    return bool(loop(*_addresses(values, out, left, right, strips, factor), len(left), rank, width) < _OVERFLOW[result])
 
 
 def copy(values: np.ndarray, out: np.ndarray) -> None:

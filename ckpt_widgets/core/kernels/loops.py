@@ -11,6 +11,22 @@ from ckpt_widgets.core.kernels.jit import F32, F64, I8, I32, I64, Code, Value, l
 _LANES = 16
 
 
+class _Largest:
+    """The largest magnitude so far, which tells the caller of an overflow or a NaN."""
+
+    def __init__(self, code: Code) -> None:
+        self._code, self._larger = code, partial(code.intrinsic, "smax")
+        self._lanes = code.variable(vector(I32, _LANES, 0))
+
+    def see(self, value: Value) -> None:
+        size = magnitude_bits(self._code, value)
+        self._code.update(self._lanes, self._larger, size if size.type.count > 1 else self._code.spread(size, _LANES))
+
+    def bits(self) -> Value:
+        code = self._code
+        return code.zext(code.extract_element(code.across(self._larger, code.load(self._lanes)), I32(0)), I64)
+
+
 def map_groups(
     code: Code,
     values: Value,
@@ -29,8 +45,7 @@ def map_groups(
 
     Returns the float32 bits of the largest magnitude before rounding.
     """
-    largest, number = code.variable(vector(I32, _LANES, 0)), code.variable(I64(0))
-    larger = partial(code.intrinsic, "smax")
+    largest, number = _Largest(code), code.variable(I64(0))
     with code.repeat(0, height, 1) as row:
         row_start = code.mul(row, width)
         row_stop = code.add(row_start, width)
@@ -49,13 +64,13 @@ def map_groups(
                     term = code.fmul(value, code.spread(factor, lanes))
                     value = code.fadd(load(code, result, out, position, lanes), term)
                 store(code, result, out, position, value)
-                size = magnitude_bits(code, value)
-                code.update(largest, larger, size if lanes > 1 else code.spread(size, _LANES))
-    return code.zext(code.extract_element(code.across(larger, code.load(largest)), I32(0)), I64)
+                largest.see(value)
+    return largest.bits()
 
 
 def add_product(
     code: Code,
+    values: Value,
     out: Value,
     left: Value,
     right: Value,
@@ -66,12 +81,14 @@ def add_product(
     width: Value,
     *,
     lanes: int,
-) -> None:
-    """`out += (left @ right) * scale`, in float32. Each sum runs in order, with fused multiply-adds.
+    source: str,
+    result: str,
+) -> Value:
+    """`out = values + (left @ right) * scale`, in float32. Each sum runs in order, with fused multiply-adds.
 
-    `strips` holds `right` again, `lanes` columns at a time, so that it is read in order.
+    `strips` holds `right` again, `lanes` columns at a time, so that it is read in order. Returns as `map_groups` does.
     """
-    factor = code.read(scale, F32, 1)
+    factor, largest = code.read(scale, F32, 1), _Largest(code)
     for first_row, rows in code.in_lanes(0, height, 4):
         own_rows = [code.add(first_row, I64(row)) for row in range(rows)]
         for column, count in code.in_lanes(0, width, lanes):
@@ -87,7 +104,10 @@ def add_product(
             for row, total in zip(own_rows, sums, strict=True):
                 position = code.offset(column, row, width)
                 update = code.fmul(code.load(total), code.spread(factor, count))
-                store(code, "float32", out, position, code.fadd(update, load(code, "float32", out, position, count)))
+                value = code.fadd(update, load(code, source, values, position, count))
+                store(code, result, out, position, value)
+                largest.see(value)
+    return largest.bits()
 
 
 def transpose(

@@ -14,11 +14,12 @@ from ckpt_widgets.core.computed.blocks import Block, block_record
 from ckpt_widgets.core.computed.joins import concatenated, reshaped
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.core.values import iter_in_step
+from ckpt_widgets.core.values import open_values, read_array
 from ckpt_widgets.lora.merging.placing import Patch
 
 # Up to this size a product is left to BLAS, whole. Beyond it, BLAS's own threads would fight those of the blocks.
 _SMALL_ELEMENTS = 2**20
+_MEASURED_BANDS = 8
 
 
 class _Run(NamedTuple):
@@ -42,15 +43,25 @@ def merged_record(key: str, weight: TensorRecord, patches: Sequence[Patch], dtyp
 
 @np.errstate(all="ignore")
 def rounding_error(weight: TensorRecord, patches: Sequence[Patch], dtype: str) -> tuple[float, float]:
-    """The sums of squares of what rounding to `dtype` adds to the merged weight, and of the update itself."""
-    error = update = 0.0
+    """The sums of squares of what rounding to `dtype` adds to the merged weight, and of the update itself.
+
+    For a large matrix they are estimated from evenly spaced bands of rows.
+    """
+    totals = np.zeros(2)
     for run in _runs(weight, patches):
-        if run.patches:
-            sums = _run_record(None, run, wide_dtype(weight.dtype))
-            for before, after in iter_in_step([run.weight, sums], _SMALL_ELEMENTS):
-                error += _squared_distance(after, kernels.converted(after, dtype))
-                update += _squared_distance(before, after)
-    return error, update
+        if not run.patches:
+            continue
+        sums, (height, width) = _run_record(None, run, wide_dtype(weight.dtype)), run.weight.shape
+        band = max(_SMALL_ELEMENTS // width, 1)
+        starts = range(0, height, max(band, -(-height // _MEASURED_BANDS)))
+        share = sum(min(band, height - start) for start in starts) / height
+        with open_values(sums) as reader:
+            for start in starts:
+                before = read_array(run.weight.narrow(0, start, start + band))
+                after = read_array(sums.narrow(0, start, start + band), reader)
+                rounded = kernels.converted(after, dtype)
+                totals += _squared_distance(after, rounded) / share, _squared_distance(before, after) / share
+    return float(totals[0]), float(totals[1])
 
 
 def _runs(weight: TensorRecord, patches: Sequence[Patch]) -> Iterator[_Run]:
@@ -105,11 +116,19 @@ def _merge(
     key: str | None, patches: Sequence[Patch], is_whole: bool, block: Block, weight: TensorRecord, *_: TensorRecord
 ) -> None:
     wide, rows, before = wide_dtype(weight.dtype), block.index[0], block.read(weight, block.index)
+    factors = [
+        (kernels.converted(block.read(each.left, (rows,)), wide), block.kept(each.right, wide)) for each in patches
+    ]
+    is_plain = not is_whole and len(patches) == 1 and patches[0].magnitude is None
+    can_fuse = is_plain and kernels.can_add_product(weight.dtype, block.out.dtype.name)
+    if can_fuse and kernels.add_product(before, *factors[0], patches[0].scale, block.out):
+        return
     sums = block.scratch(before.shape, wide)
     kernels.convert(before, sums)
-    for patch in patches:
-        left, right = kernels.converted(block.read(patch.left, (rows,)), wide), block.kept(patch.right, wide)
-        if is_whole or not kernels.try_add_product(left, right, patch.scale, sums):
+    for patch, (left, right) in zip(patches, factors, strict=True):
+        if not is_whole and kernels.can_add_product(wide, wide):
+            kernels.add_product(sums, left, right, patch.scale, sums)
+        else:
             update = np.matmul(left, right, out=block.scratch(sums.shape, wide))
             update *= patch.scale
             sums += update
