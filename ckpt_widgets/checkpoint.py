@@ -114,7 +114,8 @@ class Checkpoint(Mapping[str, "torch.Tensor"]):
     @cached_property
     def quantized(self) -> dict[str, Quantized]:
         """The packed and scaled weights, by key."""
-        return bind_quantized(self.records, self.contents.sidecars, self.contents.meta)
+        with gc_paused():
+            return bind_quantized(self.records, self.contents.sidecars, self.contents.meta)
 
     def stats(self, executor: Executor | None = None) -> pd.DataFrame:
         """Read every value. By key: counts of nan, inf and zero; min, max, mean, std and norm of the finite values."""

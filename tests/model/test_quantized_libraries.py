@@ -131,6 +131,7 @@ def test_auto_round(layer, check, module, form, bits):
     scales = 2.0 ** torch.randint(-6, -3, (160, 8))
     codes = torch.randint(2**bits, (160, 8, 32))
     layer.fc.weight.data = ((codes - zeros[..., None]) * scales[..., None]).flatten(1)
+    packed.device = "cpu"
     packed.pack(layer.fc, scales, zeros, device="cpu")
     config = {"quant_method": "auto-round", "packing_format": form, "bits": bits, "group_size": 32, "sym": False}
     tensors = {f"fc.{key}": value for key, value in packed.state_dict().items()}

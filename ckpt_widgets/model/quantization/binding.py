@@ -2,10 +2,11 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import listed
@@ -70,7 +71,9 @@ def bind_quantized(
     narrow = {name for name in set(map(attrgetter("dtype"), tensors.values())) if name.startswith(_NARROW_DTYPES)}
     if not narrow:
         return {}
-    keys = [key for key, record in tensors.items() if record.dtype in narrow or f"{key}.absmax" in tensors]
+    # bitsandbytes may keep its bytes in a floating type.
+    keys = [key for key, record in tensors.items() if record.dtype in narrow]
+    keys += [key for key in _without_absmax(tensors) if tensors[key].dtype not in narrow]
     settings = Settings(sidecars, meta)
     layers = [Layer(key, tensors, settings.for_key(key)) for key in keys if tensors[key].shape and tensors[key].numel]
     found = {layer.key: each for layer in layers if (each := _recognize(layer))}
@@ -86,6 +89,11 @@ def bind_quantized(
             bound[layer.key] = weight
     helpers = {helper for weight in bound.values() for helper in weight.helpers.values()}
     return {key: weight for key, weight in bound.items() if key not in helpers}
+
+
+def _without_absmax(tensors: Mapping[str, TensorRecord]) -> list[str]:
+    stems = (key.removesuffix(".absmax") for key in tensors if key.endswith(".absmax"))
+    return [stem for stem in stems if stem in tensors]
 
 
 def _recognize(layer: Layer) -> tuple[Scheme, Quantized] | None:
@@ -117,29 +125,31 @@ class _Siblings:
 
     def named_after(self, stem: str) -> dict[str, str]:
         """The keys that go on from `stem`, by the rest of the name."""
-        return {key[len(stem) + 1 :]: key for mark in "._" for key in self._starting_with(stem + mark)}
-
-    def _starting_with(self, start: str) -> Iterator[str]:
-        position = bisect_left(self._sorted, start)
-        while position < len(self._sorted) and self._sorted[position].startswith(start):
-            yield self._sorted[position]
-            position += 1
+        found = {}
+        for position in range(bisect_left(self._sorted, stem), len(self._sorted)):
+            if not (key := self._sorted[position]).startswith(stem):
+                break
+            if key[len(stem) : len(stem) + 1] in (".", "_"):
+                found[key[len(stem) + 1 :]] = key
+        return found
 
 
 def _checked(layer: Layer, scheme: Scheme, weight: Quantized, siblings: _Siblings) -> Quantized:
     plain_key = weight.plain_key or layer.key
     module, _, leaf = plain_key.rpartition(".")
-    others = siblings.named_after(plain_key) | (siblings.in_module(module) if leaf == "weight" else {})
-    others = {name.lstrip("_"): key for name, key in others.items() if not _HARMLESS.search(name)}
-    helpers = weight.helpers | {
-        _ACTIVATION_ROLES[name]: key for name, key in others.items() if name in _ACTIVATION_ROLES
-    }
-    strangers = {key: name for name, key in others.items() if name not in _ACTIVATION_ROLES}
-    helpers |= {f"other_{name}": key for key, name in strangers.items() if _LIKE_A_SCALE.search(name)}
-    is_transposed = weight.is_transposed or (
-        weight.scheme not in ("float8", "int8") and bool(is_conv1d(module, layer.settings.config))
-    )
-    weight = replace(weight, helpers=helpers, plain_key=plain_key, is_transposed=is_transposed)
+    # A library that packs a layer puts its outputs first, whatever the layer was.
+    is_turned = weight.scheme not in ("float8", "int8") and bool(is_conv1d(module, layer.settings.config))
+    weight = replace(weight, plain_key=plain_key, is_transposed=weight.is_transposed or is_turned)
+    strangers = []
+    for name, key in (
+        siblings.named_after(plain_key) | (siblings.in_module(module) if leaf == "weight" else {})
+    ).items():
+        if role := _ACTIVATION_ROLES.get(name.lstrip("_")):
+            weight.helpers[role] = key
+        elif not _HARMLESS.search(name) and key not in strangers:
+            strangers.append(key)
+            if _LIKE_A_SCALE.search(name):
+                weight.helpers[f"other_{name}"] = key
     try:
         if strangers:
             raise NotUnderstood(f"what {listed(strangers)} does to it is not known")

@@ -1,16 +1,12 @@
 """How many elements along each axis share one scale: its cover."""
 
-from collections.abc import Mapping
 from functools import lru_cache
 from math import prod
-from typing import Any, TypeGuard
 
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.model.quantization.settings import Settings
 from ckpt_widgets.model.quantization.weight import NotUnderstood
 
 _USUAL_BLOCKS = (128, 64, 32, 16, 256)
-_WHOLE = 2**62  # a block that covers any axis
 
 
 def cover_of(shape: Shape, counts: Shape, stated: tuple[Shape, ...] = ()) -> Shape:
@@ -19,26 +15,6 @@ def cover_of(shape: Shape, counts: Shape, stated: tuple[Shape, ...] = ()) -> Sha
         return cover
     allowed = "the blocks that the config states" if stated else "one for the tensor, for each row or for each block"
     raise NotUnderstood(f"scales of shape {list(counts)} for values of shape {list(shape)} are not {allowed}")
-
-
-def stated_blocks(settings: Settings) -> tuple[Shape, ...]:
-    blocks = [settings.values.get("weight_block_size"), *map(_block_of_group, settings.groups)]
-    return tuple(tuple(block) for block in blocks if is_block(block))
-
-
-def is_block(block: Any) -> TypeGuard[list[int]]:
-    return isinstance(block, list) and bool(block) and all(type(size) is int and size > 0 for size in block)
-
-
-def _block_of_group(weights: Mapping[str, Any]) -> Any:
-    by_strategy = {
-        "tensor": [_WHOLE, _WHOLE],
-        "channel": [1, _WHOLE],
-        "group": [1, weights.get("group_size")],
-        "tensor_group": [1, weights.get("group_size")],
-        "block": weights.get("block_structure"),
-    }
-    return by_strategy.get(str(weights.get("strategy")))
 
 
 @lru_cache(maxsize=1024)

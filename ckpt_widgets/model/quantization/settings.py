@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 import msgspec
 
+from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.model.config import CONFIG_FILE, Config, sections_of
 
 CONFIG_FIELDS = ("quantization_config", "quantization", "compression_config")
@@ -14,6 +15,7 @@ SETTINGS_FILES = (
     *("quantization_config.json", "quantization_map.json", "quanto_qmap.json"),
 )
 COMFY_METADATA = "_quantization_metadata"
+_WHOLE = 2**62  # a block that covers any axis
 
 
 class Settings:
@@ -32,7 +34,12 @@ class Settings:
     def for_key(self, key: str) -> "Settings":
         """Each model of a pipeline has a config and metadata of its own."""
         name = key.partition(".")[0]
-        if self.config or not isinstance(meta := self.meta.get(name), Mapping) or "config" not in meta:
+        if (
+            name not in self.meta
+            or self.config
+            or not isinstance(meta := self.meta.get(name), Mapping)
+            or "config" not in meta
+        ):
             return self
         if name not in self._parts:
             self._parts[name] = Settings({CONFIG_FILE: _first_mapping(meta["config"])}, meta)
@@ -43,6 +50,12 @@ class Settings:
         """How each group of layers has its weights quantized, in a config of compressed-tensors or ModelOpt."""
         groups = _first_mapping(self.values.get("config_groups")).values()
         return [weights for group in groups if (weights := _first_mapping(_first_mapping(group).get("weights")))]
+
+    @cached_property
+    def blocks(self) -> tuple[Shape, ...]:
+        """The sizes, over a weight's last axes, of the blocks that the config says share a scale."""
+        blocks = [self.values.get("weight_block_size"), *map(_block_of_group, self.groups)]
+        return tuple(tuple(block) for block in blocks if is_block(block))
 
     @cached_property
     def runs_transforms(self) -> bool:
@@ -63,6 +76,21 @@ class Settings:
             return msgspec.json.decode(self.meta[name], type=dict) if name in self.meta else {}
         except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
             return _first_mapping(self.meta[name])
+
+
+def is_block(block: Any) -> TypeGuard[list[int]]:
+    return isinstance(block, list) and bool(block) and all(type(size) is int and size > 0 for size in block)
+
+
+def _block_of_group(weights: Mapping[str, Any]) -> Any:
+    by_strategy = {
+        "tensor": [_WHOLE, _WHOLE],
+        "channel": [1, _WHOLE],
+        "group": [1, weights.get("group_size")],
+        "tensor_group": [1, weights.get("group_size")],
+        "block": weights.get("block_structure"),
+    }
+    return by_strategy.get(str(weights.get("strategy")))
 
 
 def _first_mapping(*values: Any) -> Mapping[str, Any]:

@@ -1,7 +1,6 @@
 """A quantized weight, and what a scheme is shown in order to recognize one."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -22,15 +21,14 @@ Decoder = Callable[[Parts], TensorRecord]
 _MAX_DESCRIPTION_BYTES = 4096
 
 
-@dataclass(frozen=True)
-class Quantized:
+class Quantized(msgspec.Struct, frozen=True, gc=False):
     """A weight that means nothing without its helpers."""
 
     scheme: str  # gptq, awq, bitsandbytes-nf4, mxfp4, float8, int8, ...; "packed" where it is unknown
     helpers: dict[str, str]  # role ("scales", "absmax", "scale_inv") to key
     shape: Shape | None  # of the dequantized weight; None where the packing is unknown
     bits: int | None = None
-    config: Mapping[str, Any] = field(default_factory=dict)  # the settings that the file or its config.json state
+    config: Mapping[str, Any] = {}  # the settings that the file or its config.json state
     plain_key: str = ""  # its key in the unquantized model
     is_transposed: bool = False  # whether that model holds its last two axes the other way round
     decoder: Decoder | None = None

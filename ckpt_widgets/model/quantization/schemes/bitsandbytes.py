@@ -11,8 +11,8 @@ from ckpt_widgets.core.computed.blocks import Block, block_record
 from ckpt_widgets.core.computed.joins import reshaped
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.model.quantization.covers import is_block
 from ckpt_widgets.model.quantization.decoding import look_up_pairs, scaled, unfit, viewed
+from ckpt_widgets.model.quantization.settings import is_block
 from ckpt_widgets.model.quantization.weight import STORED, Decoder, Layer, NotUnderstood, Parts, Quantized, require
 
 _STATES = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")

@@ -5,7 +5,7 @@ from functools import partial
 
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.model.quantization.covers import cover_of, stated_blocks
+from ckpt_widgets.model.quantization.covers import cover_of
 from ckpt_widgets.model.quantization.decoding import scaled, scaled_by_index, swapped, unpacked
 from ckpt_widgets.model.quantization.weight import STORED, Decoder, Layer, NotUnderstood, Parts, Quantized, require
 
@@ -39,7 +39,7 @@ def decoder(layer: Layer, weight: Quantized) -> Decoder:
     alike = [group for group in settings.groups if (group.get("num_bits"), group.get("type", "int")) == (bits, "int")]
     require(alike or not settings.groups, f"the config has no group of {bits}-bit integers")
     scales = layer.helper(weight, "scale", dtype="real")
-    cover = cover_of(shape, scales.shape, stated_blocks(settings))
+    cover = cover_of(shape, scales.shape, settings.blocks)
     if "zero_point" in weight.helpers or (alike and all(group.get("symmetric") is False for group in alike)):
         if layer.helper(weight, "zero_point").dtype == "int32" and len(scales.shape) == len(shape):
             *leading, outputs, groups = scales.shape

@@ -18,7 +18,9 @@ _FORMATS = ("", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision
 
 
 def recognize(layer: Layer) -> Quantized | None:
-    key, (dtype, shape), settings = layer.key, (layer.record.dtype, layer.record.shape), layer.settings
+    key, dtype, shape, settings = layer.key, layer.record.dtype, layer.record.shape, layer.settings
+    if dtype not in _PAIRS and dtype != "int8":
+        return None
     if key.endswith(("_blocks", ".blocks")) and dtype == "uint8" and len(shape) > 1:  # gpt-oss
         helpers = layer.find(key.removesuffix("blocks"), {"scales": "scales"})
         dense = (*shape[:-2], shape[-2] * shape[-1] * 2)

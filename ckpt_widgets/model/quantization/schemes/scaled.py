@@ -4,8 +4,9 @@ from functools import partial
 
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.model.quantization.covers import cover_of, is_block, stated_blocks
+from ckpt_widgets.model.quantization.covers import cover_of
 from ckpt_widgets.model.quantization.decoding import EXPONENT, as_factors, scaled
+from ckpt_widgets.model.quantization.settings import is_block
 from ckpt_widgets.model.quantization.weight import STORED, Decoder, Layer, Parts, Quantized, is_real, require
 
 _AFTER_KEY = {"scale_inv": "_scale_inv", "scale": "_scale", "zero_point": "_zero_point"}
@@ -54,7 +55,7 @@ def decoder(layer: Layer, weight: Quantized) -> Decoder:
         require(alike or not settings.groups, f"the config has no group of {kind} weights")
         if alike and all(group.get("symmetric") is False for group in alike):
             layer.helper(weight, "zero_point")
-    blocks = _torchao_blocks(layer, weight, scales) if layer.key.endswith("_qdata") else stated_blocks(settings)
+    blocks = _torchao_blocks(layer, weight, scales) if layer.key.endswith("_qdata") else settings.blocks
     if "zero_point" in weight.helpers:
         zeros = layer.helper(weight, "zero_point")
         require(
