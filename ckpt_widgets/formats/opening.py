@@ -12,7 +12,7 @@ from ckpt_widgets.formats.contents import Contents
 from ckpt_widgets.formats.files.location import LocalPath, Location
 from ckpt_widgets.formats.files.probe import Probe
 from ckpt_widgets.formats.files.tar_folder import is_tar
-from ckpt_widgets.formats.folders import file_names
+from ckpt_widgets.formats.folders import file_names, keras_shards
 from ckpt_widgets.formats.folders.folder import open_folder, open_tar
 from ckpt_widgets.formats.folders.pieces import note_pieces
 from ckpt_widgets.formats.folders.ranks import Join
@@ -23,6 +23,7 @@ from ckpt_widgets.formats.grouping import contents_of, part_ema
 from ckpt_widgets.formats.in_memory import LiveTensors
 from ckpt_widgets.formats.optimizer_keys import part_optimizer
 from ckpt_widgets.formats.single_file import NotACheckpointError, TarArchiveError, index_file
+from ckpt_widgets.formats.table import FILE_FORMATS, Format
 from ckpt_widgets.formats.tree import is_module, is_record_like
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
@@ -84,7 +85,7 @@ def _open_file(location: Location, typed: Any, join: Join | None) -> Contents:
 def _read_index(location: Location, join: Join | None) -> Contents:
     file = Probe(location)
     try:
-        contents = index_file(file)
+        contents = index_file(file, [*FILE_FORMATS, Format("keras", keras_shards.sniff, keras_shards.index)])
     except TarArchiveError:
         return open_tar(location, join)
     except NotACheckpointError:

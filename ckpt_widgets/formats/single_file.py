@@ -1,13 +1,14 @@
 """Indexing one file, and saying what a file is when it is no checkpoint."""
 
 import re
+from collections.abc import Sequence
 
 from ckpt_widgets.core import limits
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.formats.contents import Contents, FileEntry
 from ckpt_widgets.formats.files.probe import Probe
 from ckpt_widgets.formats.files.tar_folder import is_tar
-from ckpt_widgets.formats.table import FILE_FORMATS
+from ckpt_widgets.formats.table import FILE_FORMATS, Format
 
 _PACKED = {
     b"\x1f\x8b": "gzip",
@@ -37,8 +38,8 @@ class TarArchiveError(NotACheckpointError):
     """The file is a plain tar, which opens as a folder does."""
 
 
-def index_file(file: Probe) -> Contents:
-    known = next((candidate for candidate in FILE_FORMATS if file.head and candidate.sniff(file)), None)
+def index_file(file: Probe, formats: Sequence[Format] = FILE_FORMATS) -> Contents:
+    known = next((candidate for candidate in formats if file.head and candidate.sniff(file)), None)
     if known is None and is_tar(file.blob):
         raise TarArchiveError(f"{file.name} is a tar archive. Open it by itself, or unpack it.")
     if known is None:

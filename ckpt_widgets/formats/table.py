@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from ckpt_widgets.formats.contents import Contents
-from ckpt_widgets.formats.files.location import Location
 from ckpt_widgets.formats.files.probe import Probe
 from ckpt_widgets.formats.readers import (
     flax,
     gguf,
     hdf5,
-    keras_shards,
     mixed,
     npy,
     paddle,
@@ -21,18 +18,16 @@ from ckpt_widgets.formats.readers import (
 from ckpt_widgets.formats.readers.onnx import model as onnx
 from ckpt_widgets.formats.readers.torch import distributed, legacy, script, tar, zipped
 
-_Source = TypeVar("_Source", Probe, Location)
-
 
 @dataclass(frozen=True)
-class Format(Generic[_Source]):
+class Format:
     name: str
-    sniff: Callable[[_Source], bool]
-    index: Callable[[_Source], Contents]
+    sniff: Callable[[Probe], bool]
+    index: Callable[[Probe], Contents]
 
 
 # Tried in order. Where a folder holds the same weights twice, the earlier format is the one shown.
-FILE_FORMATS: list[Format[Probe]] = [
+FILE_FORMATS: list[Format] = [
     Format("safetensors", safetensors.sniff, safetensors.index),
     Format(distributed.NAME, distributed.sniff, distributed.index),
     Format("torchscript", script.sniff, script.index),
@@ -44,18 +39,10 @@ FILE_FORMATS: list[Format[Probe]] = [
     Format("paddle", paddle.sniff, paddle.index),
     Format("pickle", plain_pickle.sniff, plain_pickle.index),
     Format("keras", hdf5.sniff_archive, hdf5.index_archive),
-    Format("keras", keras_shards.sniff, keras_shards.index),
     Format("npz", npy.sniff_archive, npy.index_archive),
     Format("npy", npy.sniff, npy.index),
     Format("hdf5", hdf5.sniff, hdf5.index),
     Format("gguf", gguf.sniff, gguf.index),
     Format("flax", flax.sniff, flax.index),
     Format("onnx", onnx.sniff, onnx.index),
-]
-
-# Folders that are one checkpoint, not a collection of files.
-FOLDER_FORMATS: list[Format[Location]] = [
-    Format("torch", zipped.sniff_folder, zipped.index_folder),
-    Format(distributed.NAME, distributed.sniff_folder, distributed.index_folder),
-    Format("keras", keras_shards.sniff_folder, keras_shards.index_folder),
 ]

@@ -81,12 +81,15 @@ def _count_parameters(
 ) -> dict[str, np.ndarray]:
     params, kinds = columns["numel"].copy(), columns["kind"]
     schemes, helper_of = np.full(len(keys), None, object), np.full(len(keys), None, object)
-    rows = {key: row for row, key in enumerate(keys)} if quantized else {}
-    for key, weight in quantized.items():
-        row = rows[key]
-        schemes[row] = weight.scheme if weight.params is not None else "unknown"
-        params[row] = weight.params if weight.params is not None else params[row]
-        for helper in weight.helpers.values():
-            params[rows[helper]], helper_of[rows[helper]], kinds[rows[helper]] = 0, key, kinds[row]
+    if quantized:
+        find = pd.Index(keys, dtype=object).get_indexer
+        owners = {helper: key for key, weight in quantized.items() for helper in weight.helpers.values()}
+        weights, helpers = find(list(quantized)), find(list(owners))
+        schemes[weights] = ["unknown" if each.shape is None else each.scheme for each in quantized.values()]
+        params[weights] = [
+            each.params or count for each, count in zip(quantized.values(), params[weights], strict=True)
+        ]
+        params[helpers], helper_of[helpers] = 0, list(owners.values())
+        kinds[helpers] = kinds[find(list(owners.values()))]
     params[columns["tied_to"] != None] = 0  # noqa: E711 - element by element
     return {"params": params, "quantization": schemes, "helper_of": helper_of}

@@ -12,14 +12,16 @@ from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, FileEntry
 from ckpt_widgets.formats.files.location import Location
 from ckpt_widgets.formats.files.tar_folder import tar_folder
 from ckpt_widgets.formats.files.windows import Window
-from ckpt_widgets.formats.folders import file_names, pieces, ranks, zero
+from ckpt_widgets.formats.folders import file_names, keras_shards, pieces, ranks, zero
 from ckpt_widgets.formats.folders.choice import Candidate, choose
 from ckpt_widgets.formats.folders.shards import ShardIndex, combine, failed_entry, index_files
 from ckpt_widgets.formats.folders.sidecars import attach_sidecars, read_json
 from ckpt_widgets.formats.folders.unfinished import unfinished_commit
+from ckpt_widgets.formats.readers.torch import distributed, zipped
 from ckpt_widgets.formats.single_file import NotACheckpointError, TarArchiveError
-from ckpt_widgets.formats.table import FOLDER_FORMATS
 
+# The modules for folders that are one checkpoint, and not a collection of files.
+_FOLDER_FORMATS = (zipped, distributed, keras_shards)
 _DEEPEST_SUBFOLDER = 2
 _MOST_SUBFOLDERS = 256
 _WEIGHTLESS_PART = re.compile(r"scheduler|tokenizer|processor|extractor|guid", re.IGNORECASE)
@@ -54,9 +56,9 @@ def open_tar(archive: Location, join: ranks.Join | None = None) -> Contents:
 
 
 def _open_files_of(folder: Location, join: ranks.Join | None, depth: int) -> Contents:
-    for known in FOLDER_FORMATS:
-        if known.sniff(folder):
-            contents = known.index(folder)
+    for known in _FOLDER_FORMATS:
+        if known.sniff_folder(folder):
+            contents = known.index_folder(folder)
             contents.name = str(folder)
             return contents
     entries = sorted(folder.children(), key=lambda entry: natural_order(entry.name))
