@@ -346,21 +346,3 @@ class Converter:
         if dtype == "target":
             dtype = conversion.records[conversion.cast[0]].dtype if conversion.cast else None
         return self._merge.report(dtype) if self._merge else None
-
-
-def planner_of(converter: Converter) -> Any:
-    return converter.as_plan().planner
-
-
-def plan_of(converter: Converter, *, wait: bool = True) -> Plan:
-    return converter.as_plan().with_rules(converter.rules, wait=wait)
-
-
-def with_rules(converter: Converter, rules: str) -> Converter:
-    twin = copy(converter)
-    twin.rules = rules
-    return twin
-
-
-def watch_rules(converter: Converter, method: Callable[[], None]) -> None:
-    converter.watch(method)

@@ -126,10 +126,6 @@ class Options(NamedTuple):
         return bool({"missing": self.missing, "unexpected": self.unexpected}.get(status))
 
 
-def convert(plan: Any, **options: Any) -> Conversion:  # until its callers have moved
-    return plan.convert(**options)
-
-
 def build_conversion(table: Table, options: Options, notices: list[str], unrounded: Tensors | None) -> Conversion:
     """For a table with no problems but those that the options allow."""
     left_out = ("dropped", "unexpected") if options.unexpected == "drop" else ("dropped",)

@@ -14,8 +14,7 @@ from ckpt_widgets.plan.changes import Change
 from ckpt_widgets.plan.conversion import Conversion, Options, build_conversion
 from ckpt_widgets.plan.engine.columns import Rows
 from ckpt_widgets.plan.engine.status import HIDDEN, REFUSED, STATUSES
-from ckpt_widgets.plan.engine.table import Table
-from ckpt_widgets.plan.engine.tracing import Stop
+from ckpt_widgets.plan.engine.table import Stop, Table
 from ckpt_widgets.plan.hooks import Hooks
 from ckpt_widgets.plan.lints import Notice, find_notices
 from ckpt_widgets.plan.planner import Planner
@@ -49,7 +48,7 @@ class Plan:
         shape_hint: ShapeHint = plain_shape_hint,
     ) -> None:
         self._shape_hint = shape_hint
-        self.source_object, self.target_object = source, target  # as the user gave them, such as live models
+        self.source_object = source  # as the user gave it, such as a live model
         self._planner = Planner(source, target, hooks or Hooks())
         self._relatives = {rules: self}  # the latest plans of the same sides and hooks, by their text
         self._planner.parse(rules)
@@ -62,6 +61,10 @@ class Plan:
     @property
     def target(self) -> Checkpoint | None:
         return self._planner.target
+
+    @property
+    def target_object(self) -> Any:
+        return self._planner.target_object
 
     @property
     def hooks(self) -> Hooks:
@@ -93,7 +96,7 @@ class Plan:
         return plan
 
     def with_hooks(self, hooks: Hooks) -> "Plan":
-        return self._like(self.text, self._planner.with_hooks(hooks), {}).deferred(self.text)
+        return self._on(self._planner.with_hooks(hooks))
 
     def without_hooks(self) -> "Plan":
         """What the rules alone do. Their `call` functions stay."""
@@ -101,15 +104,13 @@ class Plan:
         return self.with_hooks(Hooks(functions=self.hooks.functions)) if has_hooks else self
 
     def with_target(self, target: Any) -> "Plan":
-        plan = self._like(self.text, Planner(self.source, target, self.hooks), {})
-        plan.target_object = target
-        return plan.deferred(self.text)
+        return self._on(Planner(self.source, target, self.hooks))
 
     def with_sides(self, source: Any, target: Any) -> "Plan":
         """The same rules and hooks on checkpoints that stand in for these, such as a merge or a sample of them."""
         planner = Planner(source, target, self.hooks)
         planner.target_object = self.target_object
-        return self._like(self.text, planner, {}).deferred(self.text)
+        return self._on(planner)
 
     @cached_property
     def counts(self) -> dict[str, int]:
@@ -211,26 +212,11 @@ class Plan:
         ids = self._table.having(statuses)
         return ids if ties else ids[~np.isin(ids, list(self._table.verdict.filler))]
 
+    def _on(self, planner: Planner) -> "Plan":
+        return self._like(self.text, planner, {}).deferred(self.text)
+
     def _like(self, rules: str, planner: Planner, relatives: dict[str, "Plan"]) -> "Plan":
         plan = object.__new__(Plan)
-        plan.source_object, plan.target_object = self.source_object, self.target_object
-        plan.text, plan._planner, plan._relatives, plan._shape_hint = rules, planner, relatives, self._shape_hint
+        plan.source_object, plan._shape_hint = self.source_object, self._shape_hint
+        plan.text, plan._planner, plan._relatives = rules, planner, relatives
         return plan
-
-    def __getattr__(self, name: str) -> Any:  # until its callers have moved
-        if name == "planner":
-            self._planner.owner, self._planner.source_object = self, self.source_object
-            return self._planner
-        if name in ("keys", "sources", "records"):
-            return lambda ids: getattr(self._table, name)(np.asarray(ids, np.int64))
-        if name in ("row", "trace"):
-
-            def row(id: int) -> Any:
-                folded = next(each for each in self.folded if id in each._ids)
-                found = folded.members(np.flatnonzero(folded._members == id))[0]
-                return found if name == "row" else found.trace()
-
-            return row
-        if name in ("steps", "verdict", "places", "ids"):
-            return getattr(self._table, name)
-        raise AttributeError(name)

@@ -25,15 +25,14 @@ from ckpt_widgets.rules.ops.base import Call
 class Planner:
     """Holds both sides folded, and the state after each rule of the last text. Any thread may call it."""
 
-    def __init__(self, source: Any, target: Any = None, hooks: Hooks | None = None) -> None:
-        self.source_object, self.target_object, self.hooks = source, target, hooks or Hooks()
+    def __init__(self, source: Any, target: Any, hooks: Hooks) -> None:
+        self.target_object, self.hooks = target, hooks
         self.source: Checkpoint = as_checkpoint(source)
         self.target: Checkpoint | None = None if target is None else as_checkpoint(target)
         self.codes = Numbers()
         self._samples: dict[Hashable, Any] = {}  # what the checks have learned from values
         self._steps: list[Step] = []
         self.plans_lock = threading.Lock()  # apart, so that a run in a thread keeps nobody from a finished plan
-        self.owner: Any = None
         self._learned: dict[Hashable, Outcome] = {}
 
     @cached_property
@@ -51,7 +50,7 @@ class Planner:
     def with_hooks(self, hooks: Hooks) -> "Planner":
         """It shares the folded sides, but nothing that a hook had a say in."""
         planner = copy(self)
-        planner.hooks, planner._steps, planner._learned, planner.owner = hooks, [], {}, None
+        planner.hooks, planner._steps, planner._learned = hooks, [], {}
         return planner
 
     def parse(self, text: str) -> list[CompiledRule]:
@@ -75,15 +74,6 @@ class Planner:
             for question, answer in hook_run.waiting.items():
                 if question not in self._learned:
                     self._learned[question] = answer()
-
-    def plan(self, text: str, *, wait: bool = True) -> Any:  # until its callers have moved
-        if self.owner is None:
-            from importlib import import_module
-
-            self.owner = import_module("ckpt_widgets.plan.plan").Plan(self.source, self.target, "", self.hooks)
-            self.owner._planner, self.owner.source_object = self, self.source_object
-            self.owner.target_object = self.target_object
-        return self.owner.with_rules(text, wait=wait)
 
     def changes(self, steps: list[Step]) -> list[Change]:
         source = self.source_side

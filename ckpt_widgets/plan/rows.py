@@ -16,8 +16,7 @@ from ckpt_widgets.plan.engine.columns import Rows, identify, rows_by_id
 from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.engine.numbering import key_numbers_label, numbers_label
 from ckpt_widgets.plan.engine.status import HIDDEN, STATUSES
-from ckpt_widgets.plan.engine.table import Table
-from ckpt_widgets.plan.engine.tracing import Stop, trace
+from ckpt_widgets.plan.engine.table import Stop, Table
 from ckpt_widgets.plan.lints import Notice
 from ckpt_widgets.rules.ops.base import Dequantize, Join, Op
 
@@ -74,10 +73,6 @@ class FoldedRow(Description):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     @property
-    def rows(self) -> Rows:  # until its callers have moved
-        return self._ids
-
-    @property
     def count(self) -> int:
         return len(self._ids)
 
@@ -128,7 +123,7 @@ class FoldedRow(Description):
         return [Row(**shared, key=key, sources=sources, folded=self, position=n) for key, sources, n in members]
 
     def trace(self, position: int = 0) -> list[Stop]:
-        return trace(self._table.behind(int(self._members[position])), self._table.source)
+        return self._table.trace(int(self._members[position]))
 
     @cached_property
     def _members(self) -> Rows:

@@ -36,6 +36,9 @@ class Side:
             self.group_ids[group.order] = number
         self.labels = [group.label(codes) for group in self.groups]
 
+    def group_at(self, position: int) -> Group:
+        return self.groups[self.group_ids[position]]
+
     @cached_property
     def positions(self) -> dict[str, int]:
         return dict(zip(self.keys, range(len(self.keys)), strict=True))

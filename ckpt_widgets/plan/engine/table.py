@@ -3,18 +3,28 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckpt_widgets.core.columns import objects
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.plan.engine.building import Builder
 from ckpt_widgets.plan.engine.columns import Numbers, Rows, partition
-from ckpt_widgets.plan.engine.groups import Group
+from ckpt_widgets.plan.engine.groups import HOOK_LINE, Group
 from ckpt_widgets.plan.engine.running import Step
 from ckpt_widgets.plan.engine.sides import Side
 from ckpt_widgets.plan.engine.status import HIDDEN, STATUSES, Target, Verdict
+
+
+class Stop(NamedTuple):
+    """What a line left. Line 0 is the source, and -1 a hook; the shape is that of the first key."""
+
+    line: int
+    keys: tuple[str, ...]
+    shape: Shape
+    dtype: str
 
 
 @dataclass(eq=False)
@@ -101,14 +111,26 @@ class Table:
         id = self.verdict.filler.get(id, id)
         return [self.verdict.place(each) for each in (id, *self.verdict.rivals.get(id, ())) if each < self.results]
 
+    def trace(self, id: int) -> list[Stop]:
+        """One row's way through the rules."""
+        visits: dict[tuple[int, int], dict[str, Group]] = {}  # by line, and by depth since there are two hooks
+        waiting = self.behind(id)[::-1]
+        while waiting:
+            group, row = waiting.pop()
+            if (origin := group.origin) is None:
+                position = group.order[row]
+                visits.setdefault((0, 0), {})[self.source.keys[position]] = self.source.group_at(position)
+                continue
+            if origin.line:
+                depth = group.depth if origin.line == HOOK_LINE else 0
+                visits.setdefault((origin.line, depth), {})[group.key(self.codes, row)] = group
+            rows = [row] if origin.rows is None else origin.rows[row].tolist()
+            waiting += list(zip(origin.inputs, rows, strict=True))[::-1]
+        in_order = sorted(visits.items(), key=lambda visit: (visit[0][0] == HOOK_LINE, visit[0]))
+        return [Stop(line, tuple(groups), *next(iter(groups.values())).spec) for (line, _), groups in in_order]
+
     def _own_sources(self, ids: Rows) -> list[tuple[str, ...]]:
         sources, name = objects([()] * len(ids)), self.source.stored_keys.__getitem__
         for group, rows, places in self.by_group(ids):
             sources[places] = objects(tuple(map(name, each)) for each in group.sources(rows).tolist())
         return sources.tolist()
-
-    @property
-    def planner(self) -> Any:  # until lints/scales.py has moved
-        from types import SimpleNamespace
-
-        return SimpleNamespace(source_side=self.source, codes=self.codes)

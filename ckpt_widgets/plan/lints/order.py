@@ -21,7 +21,7 @@ def reordered_layers(table: Table, results: list[Result]) -> Iterator[Notice]:
     families: dict[tuple[str, str], list[Group]] = {}
     for group, status, _ in results:
         if group.numbers and status != UNEXPECTED:
-            families.setdefault((_source_group(table, group).template, group.template), []).append(group)
+            families.setdefault((table.source.group_at(group.order[0]).template, group.template), []).append(group)
     starts = dict(zip(table.verdict.groups, table.verdict.starts.tolist(), strict=False))
     shuffled = []
     for (old_template, new_template), groups in families.items():
@@ -39,13 +39,9 @@ def reordered_layers(table: Table, results: list[Result]) -> Iterator[Notice]:
         yield Notice("reordered", message, groups=tuple(group for groups, _ in shuffled for group in groups))
 
 
-def _source_group(table: Table, group: Group) -> Group:
-    return table.source.groups[table.source.group_ids[group.order[0]]]
-
-
 def _keeps_numbers(table: Table, group: Group) -> bool:
     """A quick test for the usual case: no rule has touched the source's columns, or parted its rows."""
-    old = _source_group(table, group).numbers
+    old = table.source.group_at(group.order[0]).numbers
     varying = [column for column in old if not isinstance(column, int)]
     return bool(varying) and all(any(column is new for new in group.numbers) for column in varying)
 
