@@ -2,13 +2,14 @@
 
 import tempfile
 from collections.abc import Iterator
+from itertools import chain
 from typing import IO, Any
 
 import numpy as np
 
 from ckpt_widgets.core.dtypes import NUMPY, as_bytes
 from ckpt_widgets.core.errors import CheckpointError
-from ckpt_widgets.core.values import read_array
+from ckpt_widgets.core.values import iter_blocks, read_array
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.model.ties import shared_storage
@@ -66,10 +67,9 @@ class _Shelf:
 
     def put(self, batch: Tensors) -> None:
         start = self._file.tell()
-        for record in batch.values():
-            values = as_bytes(read_array(record))
+        for values in chain.from_iterable(map(iter_blocks, batch.values())):
             try:
-                self._file.write(values.data)
+                self._file.write(as_bytes(values).data)
                 self._file.flush()
             except OSError as error:
                 raise CheckpointError(
