@@ -53,7 +53,7 @@ class Planner:
         planner.hooks, planner._steps, planner._learned = hooks, [], {}
         return planner
 
-    def parse(self, text: str) -> list[CompiledRule]:
+    def parse(self, text: str) -> tuple[CompiledRule, ...]:
         """The rules, if each function that they call is known."""
         rules = compile_rules(text)
         for rule in rules:

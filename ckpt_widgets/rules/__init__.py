@@ -4,7 +4,7 @@ from ckpt_widgets.rules.evaluation import compute, holds
 from ckpt_widgets.rules.fields import RuleError
 from ckpt_widgets.rules.files import read_rules
 from ckpt_widgets.rules.parser import parse
-from ckpt_widgets.rules.printer import print_name, print_pattern, print_rule, print_rules, replace_line
+from ckpt_widgets.rules.printer import print_name, print_rule, print_rules, replace_line
 from ckpt_widgets.rules.tree import (
     DTYPE,
     EVERY_KEY,
@@ -67,7 +67,6 @@ __all__ = [
     "number_captures",
     "parse",
     "print_name",
-    "print_pattern",
     "print_rule",
     "print_rules",
     "read_rules",

@@ -32,9 +32,10 @@ class CompiledRule:
         return RuleError(cause, self.line, error.column, error.end_column)
 
 
-def compile_rules(text: str) -> list[CompiledRule]:
+@lru_cache(maxsize=4)
+def compile_rules(text: str) -> tuple[CompiledRule, ...]:
     lines = enumerate(parse_located(text), 1)
-    return [CompiledRule(number, line, *_sides(line)) for number, line in lines if isinstance(line, Located)]
+    return tuple(CompiledRule(number, line, *_sides(line)) for number, line in lines if isinstance(line, Located))
 
 
 @lru_cache(maxsize=4096)

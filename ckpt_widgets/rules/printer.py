@@ -55,7 +55,7 @@ def print_rule(line: Line) -> str:
     return f"{_rule(line)}  # {remark}" if remark else _rule(line)
 
 
-def print_pattern(pattern: Pattern | Regex) -> str:
+def _pattern(pattern: Pattern | Regex) -> str:
     if isinstance(pattern, Regex):
         return f"/{pattern.source}/"
     start, end = "^" if pattern.at_start else "", "$" if pattern.at_end else ""
@@ -107,7 +107,7 @@ def print_value(value: Value, *, bare_words: bool = False) -> str:
 
 
 def _rule(rule: Rule) -> str:
-    head = print_pattern(rule.pattern)
+    head = _pattern(rule.pattern)
     if rule.template is not None:
         head = f"{head} -> {print_name(rule.template)}".rstrip()
     clauses = [head]

@@ -80,6 +80,11 @@ def test_layers_that_change_order_are_warned_of(source, rules, is_shuffled):
     assert any(notice.kind == "reordered" for notice in plan.notices) == is_shuffled
 
 
+def test_a_hook_that_shuffles_layers_is_warned_of():
+    converter = cw.Converter(layers("h.{}.w", 4), source2target_rule=lambda key: f"t.{'0213'[int(key[2])]}.w")
+    assert "change order (0 → 0, 1 → 2, 2 → 1, 3 → 3)" in converter.warnings[0]
+
+
 class Scaled(cw.Converter):
     def __init__(self, source, factor):
         super().__init__(source)

@@ -1,7 +1,8 @@
 """The two ends of a rule on a group: finding the rows that it matches, and giving them their new names."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -87,7 +88,7 @@ class Matcher:
         if match is None:
             yield group, match
             return
-        names = [capture.name for capture in captures_in(conditions)]
+        names = _names_in(conditions)
         ids, captured = distinct_captures(Hit(group, match), names, self._codes)
         outcomes: list[bool | Fault] = []
         for values in captured:
@@ -97,6 +98,11 @@ class Matcher:
                 outcomes.append(fault_on(self._rule, error))
         for part, outcome in group.by_outcome(outcomes, ids):
             yield part.failing(outcome) if isinstance(outcome, Fault) else part, match if outcome else None
+
+
+@lru_cache(maxsize=4096)
+def _names_in(node: Hashable) -> list[str]:
+    return [capture.name for capture in captures_in(node)]
 
 
 def fault_on(rule: CompiledRule, cause: object) -> Fault:
@@ -136,7 +142,7 @@ def renamed(hit: Hit, rule: CompiledRule, codes: Numbers) -> Iterator[Group]:
         if not isinstance(slot, Formula):
             numbers.append(group.numbers[slot] if isinstance(slot, int) else codes[slot])
             continue
-        ids, captured = distinct_captures(hit, [capture.name for capture in captures_in(slot)], codes)
+        ids, captured = distinct_captures(hit, _names_in(slot), codes)
         results = [_computed(slot, values, rule, codes) for values in captured]
         if any(isinstance(result, Fault) for result in results):
             for part, fault in group.by_outcome([each if isinstance(each, Fault) else None for each in results], ids):

@@ -1,17 +1,21 @@
 """Layers that the rules put in another order. Every shape still fits, since layers are alike."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.plan.engine.columns import Rows, first_rows, identify
-from ckpt_widgets.plan.engine.groups import Group
+from ckpt_widgets.plan.engine.groups import HOOK_LINE, Group
 from ckpt_widgets.plan.engine.numbering import numbers_label, result_numbers
 from ckpt_widgets.plan.engine.status import UNEXPECTED
 from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.lints.base import Notice, Result
+from ckpt_widgets.rules import Capture, Formula, captures_in, walk
+from ckpt_widgets.rules.compiled import CompiledRule
 from ckpt_widgets.rules.patterns import SLOT
+from ckpt_widgets.rules.templates import CompiledTemplate
 
 _MOST_NAME_VARIANTS = 4  # w1, w2 and w3 are three names, which may come in any order
 
@@ -23,9 +27,10 @@ def reordered_layers(table: Table, results: list[Result]) -> Iterator[Notice]:
         if group.numbers and status != UNEXPECTED:
             families.setdefault((table.source.group_at(group.order[0]).template, group.template), []).append(group)
     starts = dict(zip(table.verdict.groups, table.verdict.starts.tolist(), strict=False))
+    renaming = {step.rule.line: step.rule for step in table.steps if step.rule.template}
     shuffled = []
     for (old_template, new_template), groups in families.items():
-        if sum(group.count for group in groups) < 3 or all(_keeps_numbers(table, group) for group in groups):
+        if sum(group.count for group in groups) < 3 or _cannot_mix(table, groups, renaming):
             continue
         ids = np.concatenate([np.arange(starts[group], starts[group] + group.count) for group in groups])
         if _is_shuffled(table, ids, old_template, new_template):
@@ -39,8 +44,31 @@ def reordered_layers(table: Table, results: list[Result]) -> Iterator[Notice]:
         yield Notice("reordered", message, groups=tuple(group for groups, _ in shuffled for group in groups))
 
 
+def _cannot_mix(table: Table, groups: list[Group], renaming: dict[int, CompiledRule]) -> bool:
+    """The usual cases, told without looking at the keys."""
+    if all(_keeps_numbers(table, group) for group in groups):
+        return True
+    ways = {(table.source.group_at(each.order[0]), tuple(filter(renaming.get, each.lines))) for each in groups}
+    if len(ways) > 1 or any(group.origin and group.origin.line == HOOK_LINE for group in groups):
+        return False
+    rules = [renaming[line] for line in ways.pop()[1]]
+    spells_numbers = len(groups) > 1 and any(rule.pattern.signature for rule in rules)
+    return not spells_numbers and not any(_may_turn(rule.template) for rule in rules if rule.template)
+
+
+@lru_cache(maxsize=4096)
+def _may_turn(template: CompiledTemplate) -> bool:
+    """A formula only rises or only falls, unless it takes a remainder or reads a number twice."""
+    for formula in (part for choice in template.choices for part in choice if isinstance(part, Formula)):
+        nodes = list(walk(formula))
+        reads_twice = sum(isinstance(node, Capture) for node in nodes) > len(captures_in(formula))
+        if reads_twice or any(isinstance(node, Formula) and node.sign == "%" for node in nodes):
+            return True
+    return False
+
+
 def _keeps_numbers(table: Table, group: Group) -> bool:
-    """A quick test for the usual case: no rule has touched the source's columns, or parted its rows."""
+    """Whether no rule has touched the source's columns, or parted its rows."""
     old = table.source.group_at(group.order[0]).numbers
     varying = [column for column in old if not isinstance(column, int)]
     return bool(varying) and all(any(column is new for new in group.numbers) for column in varying)
