@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from ckpt_widgets.model.words import IDEAS, PARTS, ideas_of, words_of
 
-_VAGUE = {"block", "linear", "model", "self"}
+VAGUE = {"block", "linear", "model", "self"}
 
 # A layer's part in its block, from its last names. The first that fits holds.
 _ATTENTION_PARTS = (
@@ -49,7 +49,7 @@ class Meaning:
 def meaning_of(label: str, ndim: int, is_repeated: bool) -> Meaning:
     """`label` is a unit's path, with `#` for the numbers that count its repeats."""
     segments = [segment for segment in re.split(r"[./]", label) if segment != "#"]
-    named = [at for at, segment in enumerate(segments) if set(ideas_of(segment)) - _VAGUE]
+    named = [at for at, segment in enumerate(segments) if set(ideas_of(segment)) - VAGUE]
     start = named[-1] if named else 0
     if start < len(segments) - 2:
         start = len(segments) - 1 - segments[-1].isdigit()
@@ -92,7 +92,7 @@ def _features(segment: str) -> dict[str, float]:
             features[f"number {word}"] = _HINT
             continue
         ideas = IDEAS.get(word, (word,))
-        weight = _FAINT if ideas[0] in _VAGUE else _FULL
+        weight = _FAINT if ideas[0] in VAGUE else _FULL
         _raise(features, dict.fromkeys(ideas, _FULL) | {f"'{word}": _FAINT}, weight)
         if word not in IDEAS:
             _raise(features, {word: _UNKNOWN_WORD, f"{word[:4]}…": _PARTIAL}, _FULL)
