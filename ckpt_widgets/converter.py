@@ -192,10 +192,11 @@ class Converter:
         **options: Any,
     ) -> "ExportReport":
         """Stream what `state_dict` gives to a file or a folder. `options` are those of `ExportOptions`."""
-        from ckpt_widgets.export import ExportOptions, export_conversion
+        from ckpt_widgets.export import ExportOptions, export_conversion, restore_source
 
         if unknown := options.keys() - ExportOptions.__annotations__.keys():
             raise TypeError(f"export() got an unexpected keyword argument {min(unknown)!r}")
+        restore_source(self.source, path)
         conversion = self._convert(missing, unexpected, dtype, destination=path)
         return export_conversion(
             conversion,
