@@ -182,6 +182,12 @@ def test_a_field_that_cannot_be_derived_is_named_until_it_is_set(tmp_path, rules
     assert not [each for each in caught if "may be stale" in str(each.message)]
 
 
+@pytest.mark.parametrize("rules", ["layers.1.self_attn.k_proj | drop", "layers | drop"])
+def test_weights_that_a_loader_would_make_up_are_named(tmp_path, rules):
+    with pytest.warns(cw.CheckpointWarning, match=r"k_proj\.weight.*would now make up"):
+        export(folder_with(tmp_path / "source", {}), tmp_path / "out", rules)
+
+
 def test_config_reaches_inner_models_and_parts(tmp_path):
     config = {"model_type": "x", "text_config": {"a": 1, "b": 2}, "id2label": {"0": "no", "1": "yes"}}
     source = folder_with(tmp_path / "pipe/unet", {}, config=config)

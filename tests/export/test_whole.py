@@ -182,6 +182,10 @@ def factored(saved):
     saved["optimizer"]["state"][0]["exp_avg_sq"] = torch.ones(4)
 
 
+def pickled(saved):
+    saved["ema"] = nn.Linear(2, 2)
+
+
 def behind(saved):
     saved["optimizer"]["state"][2]["step"] = torch.tensor(1.0)
 
@@ -194,6 +198,7 @@ def behind(saved):
         (RULES, frozen_k, "b.pt", "order of the parameters in optimizer is unknown"),
         (RULES, with_shadows, "b.pt", r"shadow_params\.0.* follows the weights"),
         (RULES, factored, "b.pt", "exp_avg_sq of qkv.weight"),
+        ("", pickled, "b.pt", "ema is a pickled object"),
         (RULES, behind, "b.pt", "differ in their step"),
         (RULES, None, "b.safetensors", "only a single torch file"),
         (RULES, None, "folder", "only a single torch file"),

@@ -20,7 +20,7 @@ from ckpt_widgets.model.quantization.binding import bind_quantized
 from ckpt_widgets.model.quantization.plain import plain_config
 from ckpt_widgets.model.quantization.writing.config import quantization_config
 from ckpt_widgets.model.templates import fold_all
-from ckpt_widgets.model.ties import config_ties_head
+from ckpt_widgets.model.ties import config_ties_head, left_out_copies
 
 _LOADABLE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
@@ -63,7 +63,7 @@ def fit_config(part: Part, edit: ConfigEdit, request: Request, *, is_dequantized
         sizes.follow_sizes(edit, before, after, part.sources)
         if "architectures" not in edit.changed:
             head.follow_class(edit, part.described, tensors, is_tied=was_tied)
-        _doubt_biases(edit, before.by_template.keys() ^ after.by_template.keys())
+        _doubt_lost_weights(edit, sizes.lost_weights(before, after, part.sources), tensors)
     if request.adapter is not None:
         sizes.adopt_sizes(edit, after)
         if edit.values.get("tie_word_embeddings") is False:  # the merge may have parted the head from the embedding
@@ -81,6 +81,8 @@ def report_config(part: Part, edit: ConfigEdit, ledger: Ledger) -> None:
     if changed:
         texts = (_shown(name, value) for name, value in changed.items())
         ledger.note(f"{file} follows the weights: {listed(texts, _MOST_CHANGES_SHOWN)}.")
+    for caution in edit.cautions:
+        ledger.note(caution)
     prefix = f"{part.subfolder}." if part.subfolder else ""
     for stale in edit.stale:
         example = f'"{prefix}{stale.fields[0]}": ...' if stale.fields else "..."
@@ -91,10 +93,11 @@ def report_config(part: Part, edit: ConfigEdit, ledger: Ledger) -> None:
     for mismatch in mismatches(edit.values, part.tensors, shapes) if edit.values else ():
         if mismatch.field not in doubted:
             ledger.warn(f'{file} is stale. {mismatch.message} Set it with config={{"{prefix}{mismatch.field}": ...}}.')
+    is_explained = edit.stale or edit.changed.keys() & {"architectures", "tie_word_embeddings"}
     if (
-        part.kind.library
-        and part.kind.config_file != ADAPTER_CONFIG_FILE
-        and not edit.stale
+        part.kind.config_file == CONFIG_FILE
+        and edit.values
+        and not is_explained
         and (renamed := _renamed_templates(part))
     ):
         ledger.note(f"{file} describes a model with other keys than {listed(renamed)}; check that it loads them.")
@@ -153,11 +156,12 @@ def _main_dtype(tensors: Tensors) -> str | None:
     return max(counts, key=counts.__getitem__, default=None)
 
 
-def _doubt_biases(edit: ConfigEdit, gained_or_lost: set[str]) -> None:
-    modules = {template.removesuffix(".weight") for template in gained_or_lost}
-    biases = sorted(
-        each for each in gained_or_lost if each.endswith(".bias") and each.removesuffix(".bias") not in modules
-    )
-    fields = [name for name, value in edit.values.items() if "bias" in name and isinstance(value, bool)]
-    if biases and fields:
-        edit.doubt(fields, f"{listed(biases)} was added or dropped")
+def _doubt_lost_weights(edit: ConfigEdit, lost: list[str], tensors: Tensors) -> None:
+    """A head that is gone has changed the class already, and a copy of a tied weight is not needed."""
+    copies = left_out_copies(tensors)
+    lost = [key for key in lost if not head.is_in_head(key) and key not in copies]
+    if not lost:
+        return
+    switches = [name for name, value in edit.values.items() if "bias" in name and value is True]
+    fields = switches if all(key.endswith(".bias") for key in lost) else []
+    edit.doubt(fields, f"its model has {listed(dict.fromkeys(fold_all(lost)))}, which a loader would now make up")

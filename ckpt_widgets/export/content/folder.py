@@ -26,6 +26,7 @@ from ckpt_widgets.export.request import Output, Request
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.folders import file_names
 from ckpt_widgets.formats.folders.sidecars import read_json
+from ckpt_widgets.model.adapter_names import is_factor
 from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE
 from ckpt_widgets.model.config_fit.edit import ConfigEdit
 from ckpt_widgets.model.config_fit.head import untied_tensors
@@ -152,6 +153,11 @@ class FolderPlanner:
         files = self._output.files
         if ADAPTER_CONFIG_FILE in files and CONFIG_FILE in files and not peft.is_saved_adapter(tensors):
             self._withdraw([ADAPTER_CONFIG_FILE], "they would make from_pretrained look for an adapter")
+            if any(map(is_factor, tensors)):
+                self._ledger.warn(
+                    "These are a live PEFT model's keys, which neither transformers nor PEFT loads from a folder. "
+                    "Export the base with adapter= to merge them, or cw.Adapter(model) for the adapter alone."
+                )
         if donor is None:
             return PLAIN
         folder = donor.folder.subfolder(home) if home else donor.folder

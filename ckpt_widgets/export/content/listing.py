@@ -53,7 +53,7 @@ class _Lister:
         self._add_entries(list(folder.entries.values()), "")
 
     def _add_entries(self, entries: list[Location], prefix: str) -> None:
-        own = [entry.name for entry in entries if str(entry) in self._read]
+        own = [entry.name for entry in entries if self._was_read(entry, prefix)]
         is_needed = prefix.partition("/")[0] in self._modules and not own
         for entry in entries:
             name = prefix + entry.name
@@ -67,6 +67,12 @@ class _Lister:
                 self.listing.left[name] = reason
             else:
                 self.listing.files[name] = entry
+
+    def _was_read(self, file: Location, prefix: str) -> bool:
+        if str(file) in self._read or not file.is_remote:
+            return str(file) in self._read
+        # A file of the Hub is read from its copy in the cache, if there is one.
+        return any(Path(name).as_posix().endswith(f"/{prefix}{file.name}") for name in self._read)
 
     def _add_subfolder(self, subfolder: Location, name: str) -> None:
         is_asked_for = name.partition("/")[0] in (*self._modules, *self._parts)

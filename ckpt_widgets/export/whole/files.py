@@ -66,12 +66,14 @@ class WholeCheckpoint:
             raise changes.refusal("only what torch.save wrote has a nesting that can be written back")
         if destination.is_folder or not destination.writer.keeps_trees or self._request.max_shard_size is not None:
             raise changes.refusal("only a single torch file can hold its nesting", "Export to a .pt or a .ckpt file.")
-        paths = nesting.paths(source.records, source.group)
+        for group in dict.fromkeys([source.group, *self.own_groups]):
+            tensors = source.contents.groups.get(group, source.records)
+            inside = tensors.keys() - nesting.paths(tensors, group).keys()
+            is_model = group == source.group or any(key.endswith("weight") for key in inside)
+            if inside and (is_model or (_FOLLOWS_THE_WEIGHTS.search(group) and not changes.is_nothing)):
+                raise changes.refusal(f"{group} is a pickled object, and no state dict", "Save its state_dict().")
         tree = _copied(nesting.tree)
-        if len(paths) == len(source.records):
-            self._rewrite(tree, source.name, copies.own_copy(paths))
-        elif not changes.is_nothing or changes.tensors != source.records:
-            raise changes.refusal("its weights are inside a pickled object, whose class expects the keys that it has")
+        self._rewrite(tree, source.name, copies.own_copy(nesting.paths(source.records, source.group)))
         for name, value in (self._request.metadata or {}).items() if isinstance(tree, dict) else ():
             tree[name] = value
             if value is None:

@@ -90,8 +90,8 @@ def _of_size(size: Size, shapes: Shapes) -> Mismatch:
     name = dotted(size.path)
     place, values = next((place, values) for place, values in size.found.items() if values != {size.stated})
     if place in shapes.stacks:
-        message = f"The config's {name} is {size.stated:,}, but {place} has {format_ranges(shapes.stacks[place])}."
-        return Mismatch(name, message)
+        numbers = format_ranges(shapes.stacks[place])
+        return Mismatch(name, f"The config's {name} is {size.stated:,}, but {place} has the numbers {numbers}.")
     template = place.rpartition("[")[0]
     stated = f"{size.stated:,} labels" if size.name in LABELS else f"{size.stated:,}"
     needed = listed(f"{value:,}" for value in sorted(values - {size.stated}))

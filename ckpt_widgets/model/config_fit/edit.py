@@ -23,6 +23,7 @@ class ConfigEdit:
         self.values: dict[str, Any] = deepcopy(dict(values))
         self.changed: dict[str, Any] = {}  # by dotted name
         self.stale: list[Stale] = []
+        self.cautions: list[str] = []  # on what a change means for the other files
 
     def section(self, path: FieldPath) -> Any:
         section = self.values

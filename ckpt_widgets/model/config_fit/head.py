@@ -53,10 +53,14 @@ def follow_adapter(
     return {key: record for key, record in tensors.items() if not _LANGUAGE_HEAD.match(key)}
 
 
+def is_in_head(key: str) -> bool:
+    return bool(_LANGUAGE_HEAD.match(key) or _TASK_HEAD.match(key))
+
+
 def follow_class(edit: ConfigEdit, before: Tensors, after: Tensors, *, is_tied: bool) -> None:
     """A model that has lost its head is its family's bare model. One that has another head is another class."""
     own = Config(edit.values).architectures
-    had, has = ({key for key in keys if _LANGUAGE_HEAD.match(key) or _TASK_HEAD.match(key)} for keys in (before, after))
+    had, has = (set(filter(is_in_head, keys)) for keys in (before, after))
     modules = [{key.partition(".")[0] for key in keys} for keys in (had, has)]
     if not own or modules[0] == modules[1]:
         return

@@ -34,6 +34,7 @@ _COUNTS_LAYERS = re.compile(r"(^n_|^num_|coder_)\w*layers$")
 _IS_A_SIZE = re.compile(r"size|dim|channels|width|^d_|^n_|^num_|rank|length|positions|buckets")
 _MAY_COUNT = re.compile(r"layer(?!_norm)|depth|block|stage")
 _TAKES_DEPTH = re.compile(r"(test_)?(vit|deit3?|beit(v2)?|eva(02)?|flexivit)(_|$)")  # among timm's architectures
+_MADE_BY_CODE = re.compile(r"(inv_freq|_ids|_index|masked_bias|(attn|attention)\.bias|_mask)$")
 _ROWS_BEFORE_POSITIONS = (0, 1, 2)
 
 
@@ -71,13 +72,9 @@ def set_size(edit: ConfigEdit, size: Size, value: int) -> None:
     edit.set(size.path, value)
     if size.name in VOCABULARY and value < size.stated:
         ids = [name for name, id in edit.section(inside).items() if name.endswith("_token_id") and _reaches(id, value)]
-        edit.doubt([dotted((*inside, name)) for name in ids] or [dotted(size.path)], _fewer_tokens(value, bool(ids)))
-
-
-def _fewer_tokens(count: int, has_ids_beyond: bool) -> str:
-    if has_ids_beyond:
-        return f"the vocabulary has only {count:,} tokens now"
-    return f"it is {count:,} now, and the tokenizer may still give higher ids"
+        if ids:
+            edit.doubt([dotted((*inside, name)) for name in ids], f"the vocabulary has only {value:,} tokens now")
+        edit.cautions.append(f"The vocabulary has {value:,} tokens now; check that the tokenizer gives no higher id.")
 
 
 def _reaches(ids: Any, limit: int) -> bool:
@@ -160,6 +157,15 @@ def _layer_origins(size: Size, after: Shapes, sources: Sources) -> list[int] | N
     return [origins[number] for number in sorted(origins)]
 
 
+def lost_weights(before: Shapes, after: Shapes, sources: Sources) -> list[str]:
+    """The weights that are gone other than with their whole layer or expert, which a loader would make up."""
+    kept = {*after.by_key, *(source for key in after.by_key for source in sources.get(key, ()))}
+    lost = [key for key, shape in before.by_key.items() if key not in kept and shape and not _MADE_BY_CODE.search(key)]
+    left = Shapes(dict.fromkeys(kept)).stacks if lost else {}
+    gone = [f"{stack}.{number}." for stack in left for number in before.stacks.get(stack, set()) - left[stack]]
+    return [key for key in lost if not key.startswith(tuple(gone))]
+
+
 def _explain_stacks(edit: ConfigEdit, before: Shapes, after: Shapes, counted: set[str]) -> None:
     """A list of modules that no known field counts, and whose length has changed."""
     architecture = str(edit.values.get("architecture", ""))
@@ -176,7 +182,7 @@ def _explain_stacks(edit: ConfigEdit, before: Shapes, after: Shapes, counted: se
             for name, value in section.items()
             if _MAY_COUNT.search(name) and (value == len(old) or isinstance(value, list))
         ]
-        reason = f"{stack} has {format_ranges(numbers)} now, and had {format_ranges(old)}"
+        reason = f"{stack} has the numbers {format_ranges(numbers)} now, and had {format_ranges(old)}"
         edit.doubt(["architecture", TIMM_ARGUMENTS] if architecture else names, reason)
         return
 
