@@ -10,6 +10,7 @@ from ckpt_widgets.model.words import ideas_of, split_leaf
 
 _MOST_CLASS_TOKENS = 8  # a class token, a distillation token and registers
 _MOST_COLOURS = 4
+_CHANNELS_LAST = ("kernel", ".vars.0")  # as Flax and Keras 3 name a convolution's weight
 
 
 def is_position_table(key: str) -> bool:
@@ -58,7 +59,7 @@ def stem_axis(key: str, tensors: Tensors) -> int | None:
     shape = tensors[key].shape
     if len(shape) < 3 or not _is_kernel(key):
         return None
-    axis = len(shape) - 2 if split_leaf(key)[1] == "kernel" else 1
+    axis = len(shape) - 2 if key.endswith(_CHANNELS_LAST) else 1
     # A table of positions or a class token may be listed before the first layer.
     layers = (each for each, record in tensors.items() if len(record.shape) > 1 and _is_kernel(each))
     is_first = key == next((each for each in layers if not is_position_table(each)), None)
@@ -68,7 +69,7 @@ def stem_axis(key: str, tensors: Tensors) -> int | None:
 
 
 def _is_kernel(key: str) -> bool:
-    return split_leaf(key)[1] in ("weight", "kernel")
+    return split_leaf(key)[1] == "weight" or key.endswith(_CHANNELS_LAST)
 
 
 def _own_ideas(key: str) -> set[str]:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import ckpt_widgets as cw
+from ckpt_widgets.model.inputs import stem_axis
 
 
 def through(op, tensor):
@@ -53,3 +54,8 @@ def test_channels_is_timms(count, dtype):
 def test_an_op_that_does_not_fit_says_why(op, dtype, cause):
     with pytest.raises(cw.CheckpointError, match=cause):
         through(op, torch.ones(5, 2, dtype=dtype))
+
+
+@pytest.mark.parametrize(("key", "axis"), [("conv.weight", 1), ("conv.kernel", 2), ("layers.conv2d.vars.0", 2)])
+def test_a_stem_has_its_channels_where_its_framework_puts_them(key, axis):
+    assert stem_axis(key, cw.Checkpoint({key: torch.ones(3, 3, 3, 3)}).records) == axis
