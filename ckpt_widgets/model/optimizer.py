@@ -9,7 +9,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 from ckpt_widgets.core.dtypes import is_floating
 from ckpt_widgets.core.keys import natural_order
@@ -108,7 +108,7 @@ def order_in_library(contents: Contents) -> list[str] | None:
     return None
 
 
-def _are_indexes(values: Any) -> bool:
+def _are_indexes(values: Any) -> TypeGuard[list[Any]]:
     return isinstance(values, list) and all(isinstance(value, int | str) for value in values)
 
 
@@ -190,7 +190,7 @@ def _match_by_layer(groups: list[dict[Any, Shape | None]], candidates: _Shapes) 
     keys: dict[Shape | None, list[str]] = defaultdict(list)
     for key in sorted(candidates, key=natural_order):
         keys[candidates[key]].append(key)
-    found = {}
+    found: dict[Any, str] = {}
     for slots in groups:
         indexes = defaultdict(list)
         for index, shape in slots.items():
@@ -210,7 +210,7 @@ def _live_names(nesting: Nesting, weights: Tensors) -> dict[TensorRecord, str]:
     nodes = [node for entry in entries for node in (entry if isinstance(entry, list | tuple) else [entry])]
     states = [pair for node in nodes if isinstance(node, torch.optim.Optimizer) for pair in node.state.items()]
     keys = {record.identity: key for key, record in reversed(weights.items()) if record.identity} if states else {}
-    names = {}
+    names: dict[TensorRecord, str] = {}
     for parameter, state in states:
         if (record := nesting.recognize(parameter)) and record.identity in keys:
             names |= dict.fromkeys(filter(None, map(nesting.recognize, state.values())), keys[record.identity])
@@ -221,22 +221,26 @@ def _names_from_keys(tensors: Tensors, contents: Contents) -> dict[str, str]:
     """For state that is only flat keys: numbered as torch does, or spelling out its parameter."""
     weights = {} if tensors.keys() & contents.weights.keys() else contents.weights
     native = {record.native_name: key for key, record in weights.items() if record.native_name}
-    names, states = {}, defaultdict(dict)
+    names = {}
+    owners: dict[str, dict[str, Tensors]] = defaultdict(lambda: defaultdict(dict))  # the entries of each index
     for key, record in tensors.items():
-        if name := _spelled(key, weights) or native.get(((match := _PADDLE_MOMENT.fullmatch(key)) and match[1]) or ""):
+        in_paddle = _PADDLE_MOMENT.fullmatch(key)
+        if name := _spelled(key, weights) or (in_paddle and native.get(in_paddle[1])):
             names[key] = name
         elif match := NUMBERED_ENTRY.fullmatch(key):
-            states[match["owner"]].setdefault(int(match["index"]), {})[match["name"]] = (key, record)
-    candidates = _candidates(contents, None)[0] if states else {}
-    for state in states.values():
+            owners[match["owner"]][match["index"]][key] = record
+    candidates = _candidates(contents, None)[0] if owners else {}
+    known = set(candidates.values())
+    for states in owners.values():
         # Nothing says how the parameters were grouped, so their order proves nothing.
-        shapes = {
-            index: _shape_of({name: pair[1] for name, pair in entry.items()}, set(candidates.values()))
-            for index, entry in state.items()
-        }
+        shapes = {index: _shape_of(_by_leaf(entries), known) for index, entries in states.items()}
         for index, name in _match_by_shape([shapes], candidates).items():
-            names |= {key: name for key, _ in state[index].values()}
+            names |= dict.fromkeys(states[index], name)
     return names
+
+
+def _by_leaf(entries: Tensors) -> Tensors:
+    return {key.rpartition(".")[2]: record for key, record in entries.items()}
 
 
 def _spelled(key: str, weights: Tensors) -> str | None:

@@ -84,3 +84,25 @@ def test_pieces_that_leave_a_hole_are_refused(tmp_path):
         save_file({"w": torch.ones(2)}, tmp_path / f"shard-0000{number}-model-00001-of-00001.safetensors", places)
     with pytest.raises(cw.CheckpointError, match="do not make a whole tensor"):
         cw.Checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "shown"), [("latest", "1_b\n", 1), ("modules.json", "[]", 0), ("notes", "", 2)]
+)
+def test_a_folder_may_say_which_subfolder_is_shown(tmp_path, file, text, shown):
+    for number, name in enumerate(["0_a", "1_b", "2_c"]):
+        (tmp_path / name).mkdir()
+        save_file({"w": torch.tensor(number)}, tmp_path / name / "model.safetensors")
+    (tmp_path / file).write_text(text)
+    assert cw.Checkpoint(tmp_path)["w"] == shown
+
+
+def test_a_plain_split_of_what_was_joined_from_ranks_warns(tmp_path):
+    gate, up = torch.randn(2, 4, 3)
+    for rank in range(2):
+        torch.save({"fc1.weight": torch.cat([gate.chunk(2)[rank], up.chunk(2)[rank]])}, tmp_path / f"rank{rank}.pt")
+    checkpoint, rule = cw.Checkpoint(tmp_path, join=0), "fc1 -> {gate,up} | split 0"
+    target = {"gate.weight": gate, "up.weight": up}
+    assert "add groups=2" in cw.Converter(checkpoint, target, rule).warnings[0]
+    converter = cw.Converter(checkpoint, target, f"{rule} groups=2")
+    assert converter.warnings == [] and torch.equal(converter.state_dict()["gate.weight"], gate)

@@ -132,6 +132,20 @@ def test_int8_in_a_float8_model_is_pairs_of_float4(tmp_path):
     assert torch.equal(values_of(checkpoint, "fc.weight"), torch.tensor([2.0, 12.0]).repeat(2, 32))
 
 
+@pytest.mark.parametrize(
+    ("method", "leaf", "whole", "factor"),
+    [
+        ("modelopt", "weight", "weight_scale_2", 4),
+        ("compressed-tensors", "weight_packed", "weight_global_scale", 1 / 4),
+    ],
+)
+def test_nvfp4_beside_the_scales_of_its_inputs(tmp_path, method, leaf, whole, factor):
+    tensors = {leaf: torch.full((2, 8), 0x72, dtype=torch.uint8), whole: torch.tensor(4.0)}
+    tensors |= {"weight_scale": torch.ones(2, 1).to(torch.float8_e4m3fn), "input_scale": torch.ones(1)}
+    checkpoint = folder_of(tmp_path, {f"fc.{key}": each for key, each in tensors.items()}, quant_method=method)
+    assert torch.equal(values_of(checkpoint, f"fc.{leaf}"), torch.tensor([1.0, 6.0]).repeat(2, 8) * factor)
+
+
 FLOAT8, ONE = torch.ones(48, 64).to(torch.float8_e4m3fn), torch.ones(1)
 SCALED = {"fc.weight": FLOAT8, "fc.weight_scale": ONE}
 GPTQ = gptq_layer(torch.zeros(2, 4, dtype=torch.int32))

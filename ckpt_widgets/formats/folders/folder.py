@@ -303,7 +303,9 @@ def _pipeline(parts: dict[str, Contents]) -> Contents:
 
 def _last_step(steps: dict[str, Contents], folder: Location) -> Contents:
     tag = ""
-    if folder.child("latest").is_file():  # DeepSpeed names its newest step there
+    if folder.child("modules.json").is_file():  # sentence-transformers: the model, and then its heads
+        tag = next(iter(steps))
+    elif folder.child("latest").is_file():  # DeepSpeed names its newest step there
         blob = folder.child("latest").blob()
         tag = Window(blob, 0, min(blob.size, 255)).read().decode(errors="replace").strip()
     *earlier, last = sorted(steps, key=lambda name: name == tag)

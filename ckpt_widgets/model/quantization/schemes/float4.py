@@ -8,7 +8,16 @@ from ckpt_widgets.core.computed.blocks import Block, block_record
 from ckpt_widgets.core.computed.joins import reshaped
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.model.quantization.decoding import EXPONENT, as_factors, float4_values, scaled
-from ckpt_widgets.model.quantization.weight import STORED, Decoder, Layer, Parts, Quantized, is_real, require
+from ckpt_widgets.model.quantization.weight import (
+    STORED,
+    Decoder,
+    Layer,
+    Parts,
+    Quantized,
+    is_essential,
+    is_real,
+    require,
+)
 
 _PAIRS = ("uint8", "float4_e2m1fn_x2")
 _AFTER_STEM = {"scale": "_scale", "scale_2": "_scale_2", "global_scale": "_global_scale"}
@@ -45,7 +54,7 @@ def recognize(layer: Layer) -> Quantized | None:
 
 
 def decoder(layer: Layer, weight: Quantized) -> Decoder:
-    settings, shape, roles = layer.settings, weight.shape or (), list(weight.helpers)
+    settings, shape, roles = layer.settings, weight.shape or (), list(filter(is_essential, weight.helpers))
     layer.require_method(_METHODS)
     if settings.method == "compressed-tensors":
         require(settings.text("format") in _FORMATS, f"the config's format is {settings.text('format')!r:.60}")
