@@ -4,6 +4,7 @@ Each value is replaced by a function of itself. So two inputs that hold the same
 an image with its channels first and last, still do afterwards.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,22 +17,35 @@ _MOST_CODES = 2**22
 
 def other_batch(source_inputs: Any, target_inputs: Any, seed: int) -> tuple[Any, Any] | None:
     """None if nothing can be varied. Masks stay, and so does an input that only one model gets."""
-    theirs, ours = ([leaf for _, leaf in named_leaves(each, _is_array)] for each in (source_inputs, target_inputs))
+    theirs, ours, random = _arrays(source_inputs), _arrays(target_inputs), np.random.default_rng(seed)
     changed: dict[int, np.ndarray] = {}
     for array in theirs:
-        if array.dtype.kind == "c" or len(values := _distinct(array)) <= _MOST_VALUES_OF_A_MASK:
-            continue
-        twins = [each for each in ours if each.dtype.kind != "c" and np.array_equal(_distinct(each), values)]
-        if twins and np.isfinite(values).all():
-            new = _other_values(values, np.random.default_rng(seed))
+        values = _distinct(array)
+        twins = [each for each in ours if np.array_equal(_distinct(each), values)]
+        if twins and len(values) > _MOST_VALUES_OF_A_MASK and np.isfinite(values).all():
+            new = _other_values(values, random)
             for each in (array, *twins):
                 changed[id(each)] = new[np.searchsorted(values, each.astype(np.float64))].astype(each.dtype)
+    # With nothing else, the first input is the data, though it looks like a mask: all zeros, or all ones.
+    for array in theirs[:1] if not changed else ():
+        if twins := [each for each in ours if np.array_equal(each, array)][:1]:
+            drawn = random.integers(0, max(int(array.max()), 1) + 1, array.shape) if array.dtype.kind in "iub" else None
+            noise = random.standard_normal(array.shape) if drawn is None else drawn
+            changed = {id(each): noise.astype(each.dtype) for each in (array, *twins)}
     if not changed:
         return None
-    source, target = (
-        map_leaves(each, lambda leaf: changed.get(id(leaf), leaf)) for each in (source_inputs, target_inputs)
-    )
-    return source, target
+    vary = partial(map_leaves, change=lambda leaf: changed.get(id(leaf), leaf))
+    return vary(source_inputs), vary(target_inputs)
+
+
+def is_uniform(inputs: Any) -> bool:
+    """Whether each input is one value throughout. Weights in the wrong order can agree on that."""
+    arrays = [array for array in _arrays(inputs) if array.size > 1]
+    return bool(arrays) and all(len(_distinct(array)) == 1 for array in arrays)
+
+
+def _arrays(inputs: Any) -> list[np.ndarray]:
+    return [leaf for _, leaf in named_leaves(inputs, _is_array) if leaf.size and leaf.dtype.kind != "c"]
 
 
 def _is_array(value: Any) -> bool:

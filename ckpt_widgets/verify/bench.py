@@ -21,7 +21,7 @@ from ckpt_widgets.plan.plan import FITTING, Plan
 from ckpt_widgets.rules.ops.base import Call, Dequantize
 from ckpt_widgets.rules.ops.folding import Fold
 from ckpt_widgets.rules.ops.numeric import Elementwise
-from ckpt_widgets.verify.batches import other_batch
+from ckpt_widgets.verify.batches import is_uniform, other_batch
 from ckpt_widgets.verify.frameworks import Runner
 from ckpt_widgets.verify.models import Models
 from ckpt_widgets.verify.outputs import compare_outputs, selectors
@@ -40,7 +40,7 @@ from ckpt_widgets.verify.trial import Trial, run_trial
 
 # Well above what rounding alone gives in a deep model, and below what a misplaced weight gives.
 _TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2}
-_SINGLE_PRECISION_TOLERANCE = 1e-4
+DEFAULT_TOLERANCE = 1e-4
 # An error this near the tolerance may pass it on other inputs, so more of those are tried, and with a margin.
 _NEAR, _MARGIN, _MOST_BATCHES = 0.3, 0.8, 6
 
@@ -78,6 +78,7 @@ class Bench:
         self.target_tensors = Checkpoint(target.model)
         self.notes: list[str] = []
         self.tape: Tape | None = None  # of the target, if it reads the same tensors whatever their values
+        self.fitted_seed = 0  # the latest batch that a search has seen, so that a proof goes past it
         self._target_weights = describe_weights(self.target_tensors)
         self._may_be_rounded = plan.hooks.transfer is not None
         self.source_names = self._find_source_weights(plan.source)
@@ -131,7 +132,11 @@ class Bench:
         for seed in range(1, _MOST_BATCHES):
             is_near = self._tolerance is None and (trial.output_error or 0) > _NEAR * trial.tolerance
             may_read_more = self.tape is None and bool(self.unread(trial))
-            if not trial.ok or (seed > 1 and not is_near and not may_read_more) or not (batch := self.batch(seed)):
+            if (
+                not trial.ok
+                or (seed > self.fitted_seed + 1 and not is_near and not may_read_more)
+                or not (batch := self.batch(seed))
+            ):
                 break
             with self.target.holding(weights), failing_as("target"):
                 error = compare_outputs(batch[2], self.target.run(batch[1])).error
@@ -139,6 +144,9 @@ class Bench:
             if error is not None:
                 outputs = trial.outputs._replace(error=max(error, trial.output_error or 0))
                 trial = replace(trial, outputs=outputs, batches=trial.batches + 1, read=read, last_seed=seed)
+        if trial.ok and trial.batches == 1 and is_uniform(self.reference.inputs):
+            obstacle = "they agree, but the example is one value throughout, on which wrong weights may agree too"
+            return replace(trial, outputs=trial.outputs._replace(error=None, obstacle=f"{obstacle}. Use varied inputs"))
         if (
             trial.ok
             and self._tolerance is None
@@ -178,7 +186,7 @@ class Bench:
         if self._may_be_rounded or is_partial or computes:
             weights: list[Any] = [*self.reference.weights.values(), *self._target_weights.values()]
             dtypes |= {each.dtype for each in (*weights, *conversion.records.values())}
-        return max(_TOLERANCES.get(dtype, _SINGLE_PRECISION_TOLERANCE) for dtype in dtypes)
+        return max(_TOLERANCES.get(dtype, DEFAULT_TOLERANCE) for dtype in dtypes)
 
     def _places(self, conversion: Conversion) -> dict[str, str]:
         """The target model's key for each converted one."""

@@ -40,6 +40,7 @@ def compare_outputs(source: Mapping[str, np.ndarray], target: Mapping[str, np.nd
             for side in (source, target)
         ]
         obstacle = f"the source gives {shapes[0] or 'no tensor'}, and the target {shapes[1] or 'no tensor'}"
+        obstacle += ". Say which to compare with outputs="
         return OutputComparison(None, pairs, *left, obstacle)
     error = max(possible[pair] for pair in pairs.items())
     if error < 1 and not any(source[path].any() for path in pairs.values()):

@@ -75,12 +75,14 @@ class Verification:
         from matplotlib.figure import Figure
 
         figure, image = Figure(figsize=(7, 2.6), layout="constrained"), io.BytesIO()
-        self.plot(ax=figure.add_subplot())
+        if len(self.frame):
+            self.plot(ax=figure.add_subplot())
         figure.savefig(image, format="png", dpi=150)
         verdict, *rest = map(escape, self.notes)
         parts = [f"<p><b>{verdict}</b></p>", *(f'<p style="white-space:pre-wrap">{note}</p>' for note in rest)]
         source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
-        parts.append(f'<img src="{source}" width="680" alt="The error of each mapped layer, in call order">')
+        if len(self.frame):
+            parts.append(f'<img src="{source}" width="680" alt="The error of each mapped layer, in call order">')
         if self.first_divergence is not None:
             start = max(int((self.frame["status"] == "diverges").argmax()) - _ROWS_SHOWN + 2, 0)
             parts.append(self.frame.iloc[start : start + _ROWS_SHOWN].to_html(float_format="{:.1e}".format, na_rep=""))

@@ -42,6 +42,10 @@ def test_a_bias_is_made_from_nothing_and_two_become_one():
     assert torch.equal(converted({"w": GRID, "g": GRID[1]}, "{w,g} -> w | multiply 1")["w"], GRID * GRID[1])
 
 
+def test_a_row_is_added_to_every_row():
+    assert torch.equal(converted({"w": GRID, "row": GRID[1:2]}, "{w,row} -> w | sum")["w"], GRID + GRID[1])
+
+
 def test_a_batch_norm_folds_as_torch_folds_it():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, eps=1e-3)).eval()
     for tensor in list(model[1].state_dict().values())[:4]:
@@ -68,7 +72,7 @@ def test_a_weight_norm_folds_and_unfolds(axis):
     [
         ("w | reorder 0 0 2", "each block from 0 once"),
         ("w | reorder 0 1 0 2", "does not divide"),
-        ("{w,v} -> w | sum", "cannot join the shapes"),
+        ("{v,w} -> w | sum", "cannot join the shapes"),
         ("{w,v} -> w | fold_norm 1 1e-5", "has 2 parts"),
         ("w | cast int32 | lengths", "does not fit"),
     ],

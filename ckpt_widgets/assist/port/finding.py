@@ -7,6 +7,9 @@ from typing import Any
 from ckpt_widgets.assist.port.clock import SEARCHED, Clock
 from ckpt_widgets.assist.port.matching.causes import Cause
 from ckpt_widgets.assist.port.matching.search import Search
+from ckpt_widgets.assist.port.matching.ties import with_ties_kept
+from ckpt_widgets.assist.port.reading.from_recording import tape_of
+from ckpt_widgets.assist.port.reading.joined_inputs import prepared
 from ckpt_widgets.assist.port.reading.model import TracedModel
 from ckpt_widgets.assist.port.writing.text import rules_from
 from ckpt_widgets.assist.suggest import suggested_rules
@@ -14,11 +17,10 @@ from ckpt_widgets.core.dtypes import is_floating
 from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.kernels import converted
 from ckpt_widgets.core.values import read_array
+from ckpt_widgets.model.ties import shared_storage
 from ckpt_widgets.plan.plan import Plan
 from ckpt_widgets.verify.bench import Bench
 from ckpt_widgets.verify.pairing import match_names
-from ckpt_widgets.verify.tracing.from_recording import tape_of
-from ckpt_widgets.verify.tracing.tape import Tape
 from ckpt_widgets.verify.trial import Trial
 
 _MOST_SEARCHES = 4
@@ -55,7 +57,7 @@ def find_rules(plan: Plan, bench: Bench, clock: Clock) -> Found:
     assert best is not None
     # Names can still serve where the tape cannot be followed.
     if not clock.is_up and not (best.cause and best.cause.is_known):
-        named = _tried(plan.with_rules(suggested_rules(plan)), bench, obstacle=best.obstacle)
+        named = _tried(plan.with_rules(suggested_rules(plan)), bench, best.obstacle)
         if named.is_proven or named.error < best.error / 2 or best.trial is None:
             return named
     return best
@@ -63,12 +65,14 @@ def find_rules(plan: Plan, bench: Bench, clock: Clock) -> Found:
 
 def _searches(plan: Plan, bench: Bench, clock: Clock) -> Iterator[Found]:
     """Again, where the code takes branches that depend on its weights, or where only the example batch agreed."""
+    assert plan.target is not None
     inputs, found, texts = (bench.reference.inputs, bench.inputs), None, set()
     for _ in range(_MOST_SEARCHES):
         try:
             with gc_paused():
                 search = _search(plan, bench, clock, inputs, found.plan if found else plan)
-                text = rules_from(plan, search.state)
+                pieces, tie_cause = with_ties_kept(search, shared_storage(plan.target.records))
+                text = rules_from(plan, search.state, pieces)
         except Exception as error:  # operators that cannot be traced, or not run again
             yield Found(plan, None, obstacle=f"The models' operators could not be followed ({error!r:.300}).")
             return
@@ -79,11 +83,13 @@ def _searches(plan: Plan, bench: Bench, clock: Clock) -> Iterator[Found]:
         bench.tape = None if has_decisions else search.state.target.tape
         clock.show(SEARCHED)
         obstacle = f"The search was stopped at its time limit of {clock.seconds:g} s." if search.is_cut_short else ""
-        yield (found := _tried(plan.with_rules(text), bench, search.cause, obstacle))
+        found = _tried(plan.with_rules(text), bench, obstacle)
+        yield found if found.is_proven else replace(found, cause=search.cause or tie_cause or search.faint_cause())
         batch = bench.batch(found.trial.last_seed) if found.trial and found.trial.last_seed else None
         if clock.is_up or not (batch or has_decisions):
             return
-        inputs = batch[:2] if batch else inputs
+        if batch and found.trial:
+            inputs, bench.fitted_seed = batch[:2], found.trial.last_seed
 
 
 def _search(plan: Plan, bench: Bench, clock: Clock, inputs: tuple[Any, Any], so_far: Plan) -> Search:
@@ -98,17 +104,13 @@ def _search(plan: Plan, bench: Bench, clock: Clock, inputs: tuple[Any, Any], so_
         source = tape_of(bench.reference, arrays)
     with bench.target.holding(bench.weights_of(so_far)):
         target = bench.target.trace(inputs[1])
-    search = Search(TracedModel(_renamed(source, theirs)), TracedModel(_renamed(target, ours)), clock.tick)
+    source, target = prepared(source, theirs, target), prepared(target, ours, source)
+    search = Search(TracedModel(source), TracedModel(target), clock.tick)
     search.run()
     return search
 
 
-def _renamed(tape: Tape, keys: dict[str, str]) -> Tape:
-    """With the plan's keys for the model's. A tensor that the plan does not have stays as it is."""
-    return replace(tape, weights={value: keys[name] for value, name in tape.weights.items() if name in keys})
-
-
-def _tried(plan: Plan, bench: Bench, cause: Cause | None = None, obstacle: str = "") -> Found:
+def _tried(plan: Plan, bench: Bench, obstacle: str) -> Found:
     if plan.coverage[0] and not any(plan.counts[fault] for fault in ("error", "collision", "shape_mismatch")):
-        return Found(plan, bench.try_plan(plan), cause, obstacle)
-    return Found(plan, None, cause, obstacle)
+        return Found(plan, bench.try_plan(plan), obstacle=obstacle)
+    return Found(plan, None, obstacle=obstacle)

@@ -11,7 +11,7 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.plan.plan import Plan
-from ckpt_widgets.verify.bench import Bench, open_bench
+from ckpt_widgets.verify.bench import DEFAULT_TOLERANCE, Bench, open_bench
 from ckpt_widgets.verify.models import Models
 from ckpt_widgets.verify.report import Verification
 from ckpt_widgets.verify.trial import Trial
@@ -43,21 +43,13 @@ def verify_plan(
         trial = bench.try_plan(plan, isolate=isolate)
         if trial.output_error is None and all(step.error is None for step in trial.steps):
             raise CheckpointError(
-                f"Nothing could be compared: {trial.outputs.obstacle}, and their mapped layers differ in size too. "
-                "Check that they are the same architecture, and get the same inputs."
+                f"Nothing could be compared: {trial.outputs.obstacle}. No mapped layers are alike in size either, so "
+                "check that they are the same architecture, and get the same inputs."
             )
         report = _report(own := Found(plan, trial), bench, models)
         if repair and not report.ok and trial.output_error is not None and plan.target is not None:
             report = _with_repair(report, own, find_rules(plan, bench, clock))
     return report
-
-
-def verify(
-    converter, source_model, target_model, example_inputs, *, target_inputs, **options
-):  # until Converter has moved
-    return verify_plan(
-        converter.as_plan(), Models(source_model, target_model, example_inputs, target_inputs), **options
-    )
 
 
 def _report(found: Found, bench: Bench, models: Models) -> Verification:
@@ -66,7 +58,7 @@ def _report(found: Found, bench: Bench, models: Models) -> Verification:
         verdict = "No weight of the source could be placed in the target. Check that they are the same architecture."
         frame = pd.DataFrame(columns=_COLUMNS)
         return Verification(
-            False, None, (), None, None, math.nan, frame, (*obstacles, verdict), plan.text, models=models
+            False, None, (), None, None, DEFAULT_TOLERANCE, frame, (*obstacles, verdict), plan.text, models=models
         )
     position, unread = trial.first_divergence, set(bench.unread(trial))
     proven = [key for name, key in trial.keys.items() if found.is_proven and name not in unread]
@@ -127,11 +119,13 @@ def _proof(plan: Plan, trial: Trial, bench: Bench) -> list[str]:
 
 
 def _failure(trial: Trial) -> list[str]:
-    outputs = f"The models' outputs could not be compared: {trial.outputs.obstacle}. Say which with outputs=."
+    outputs = f"The models' outputs could not be compared: {trial.outputs.obstacle}."
     if trial.batches > 1:
         return [f"The models' outputs agree on the example, but not on other inputs like it: {_measure(trial)}."]
     if trial.output_error is not None:
         outputs = f"The models' outputs differ: {_measure(trial)}."
+    if trial.first_divergence is None and trial.output_error is None:
+        return [outputs]
     if trial.first_divergence is None:
         return [f"{outputs} No mapped layer diverges, so look at the last layers and at code that has no weights."]
     *before, step = trial.suspects

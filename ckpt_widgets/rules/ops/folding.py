@@ -27,15 +27,15 @@ class Fold(Join):
     def compute(self, block: Block, first: np.ndarray, *records: TensorRecord) -> np.ndarray:
         """`first` is the block of the first part, and `records` are all the parts."""
 
-    def _length(self, first: Spec) -> int:
-        """How many elements each later part must have."""
-        return math.prod(first.shape)
+    def _sizes(self, first: Spec) -> Sequence[int]:
+        """How many elements a later part may have."""
+        return [math.prod(first.shape)]
 
     def plan(self, sources: Sequence[Spec]) -> Spec:
         shapes = listed((list(each.shape) for each in sources), 5)
         if len(sources) not in self.counts:
             raise OpError(f"{self} has {len(sources)} parts. It takes {self.parts}.")
-        if any(math.prod(each.shape) != self._length(sources[0]) for each in sources[1:]):
+        if any(math.prod(each.shape) not in self._sizes(sources[0]) for each in sources[1:]):
             raise OpError(f"{self} cannot join the shapes {shapes}. It takes {self.parts}.")
         for source in sources:
             _needs_floats(self, source)
@@ -71,6 +71,8 @@ def _along(block: Block, vector: np.ndarray, axis: int) -> np.ndarray:
 def _alike(block: Block, first: TensorRecord, other: TensorRecord) -> np.ndarray:
     if other.shape == first.shape:
         return block.read(other, block.index).astype(np.float64)
+    if other.numel != first.numel:
+        return _along(block, block.kept(other, "float64"), -1)
     return block.kept(other, "float64").reshape(first.shape)[block.index]
 
 
@@ -82,9 +84,12 @@ def _epsilon(word: str) -> float:
 
 @dataclass(frozen=True)
 class Sum(Fold):
-    """Add up the names on the left."""
+    """Add up the names on the left. A later one may be a single row, which is added to every row."""
 
-    word, parts, counts = "sum", "tensors of one size", range(2, 1000)
+    word, parts, counts = "sum", "tensors of one size, or a tensor and then rows of it", range(2, 1000)
+
+    def _sizes(self, first: Spec) -> Sequence[int]:
+        return math.prod(first.shape), *first.shape[-1:]
 
     def compute(self, block: Block, first: np.ndarray, *records: TensorRecord) -> np.ndarray:
         return first + sum(_alike(block, records[0], other) for other in records[1:])
@@ -94,8 +99,8 @@ class Sum(Fold):
 class _AlongAxis(Fold):
     axis: int
 
-    def _length(self, first: Spec) -> int:
-        return first.shape[first.axis(self.axis, self)]
+    def _sizes(self, first: Spec) -> Sequence[int]:
+        return [first.shape[first.axis(self.axis, self)]]
 
 
 @dataclass(frozen=True)
@@ -184,8 +189,8 @@ class WeightNorm(Fold):
     axis: int | None = None
     word, arguments, parts, counts = "weight_norm", "[AXIS]", "the direction v, and then the lengths g", (2,)
 
-    def _length(self, first: Spec) -> int:
-        return 1 if self.axis is None else first.shape[first.axis(self.axis, self)]
+    def _sizes(self, first: Spec) -> Sequence[int]:
+        return [1 if self.axis is None else first.shape[first.axis(self.axis, self)]]
 
     def apply(self, records: Sequence[TensorRecord]) -> TensorRecord:
         return super().apply([*records, _lengths(records[0], self.axis, "float64")])

@@ -157,3 +157,33 @@ class Zeros(TensorOp):
 
 def _zero(block: Block) -> None:
     as_bytes(block.out)[:] = 0
+
+
+@dataclass(frozen=True)
+class Identity(TensorOp):
+    """The kernel of this shape, outputs first, that passes each channel on unchanged. It has the tensor's dtype."""
+
+    sizes: tuple[int, ...]
+    word, arguments, keeps_count = "identity", "OUTPUTS INPUTS [SIZE ...]", False
+
+    @classmethod
+    def read(cls, words: list[str]) -> Op:
+        if len(sizes := tuple(map(whole_number, words))) < 2 or min(sizes) < 1:
+            raise ValueError(words)
+        return cls(sizes)
+
+    def plan(self, source: Spec) -> Spec:
+        _needs_zero(self, source)
+        return source.shaped(self.sizes)
+
+    def apply(self, record: TensorRecord) -> TensorRecord:
+        return block_record(_identity, record.dtype, self.sizes, [], whole_axes=len(self.sizes) - 1)
+
+    def inverse(self, source: Spec) -> Op:
+        raise NoInverseError("identity throws values away")
+
+
+def _identity(block: Block) -> None:
+    _zero(block)
+    rows, (inputs, *window) = np.arange(len(block.out)), block.out.shape[1:]
+    block.out[(rows, (rows + block.index[0].start) % inputs, *(size // 2 for size in window))] = 1

@@ -19,7 +19,9 @@ class FlaxRunner(Runner):
         self._jax, self._nnx = sys.modules["jax"], sys.modules["flax.nnx"]
         self._held: dict[str, Any] = {}
 
-    accepts = staticmethod(is_nnx_model)
+    @staticmethod
+    def accepts(model: Any) -> bool:
+        return is_nnx_model(model)
 
     def layers(self) -> dict[str, Any]:
         nodes = self._nnx.iter_graph(self.model)
@@ -75,7 +77,7 @@ class FlaxRunner(Runner):
 
     def _hook(self, undo: ExitStack, layer: Any, before: Hook, after: Hook) -> None:
         """Python looks `__call__` up on the class, so the layer, which is the clone's own, gets a subclass."""
-        base = type(layer)
+        base: Any = type(layer)
 
         def watched(this: Any, *arguments: Any, **keywords: Any) -> Any:
             call = partial(base.__call__, this)

@@ -22,7 +22,9 @@ class KerasRunner(Runner):
         self._variables = variables_of(model)
         self._held: dict[str, Any] = {}
 
-    accepts = staticmethod(is_keras_model)
+    @staticmethod
+    def accepts(model: Any) -> bool:
+        return is_keras_model(model)
 
     def layers(self) -> dict[str, Any]:
         return {name: layer for name, layer in keras_layers(self.model).items() if name}

@@ -35,7 +35,8 @@ class TorchRunner(Runner):
         return isinstance(value, self._torch.Tensor) and not value.is_nested
 
     def to_array(self, tensor: Any) -> np.ndarray:
-        return dtypes.from_torch(tensor).copy()
+        is_plain = tensor.dtype == self._torch.float32 and tensor.layout == self._torch.strided  # a faster way
+        return (tensor.numpy(force=True) if is_plain else dtypes.from_torch(tensor)).copy()
 
     def to_tensor(self, array: np.ndarray, like: Any = None) -> Any:
         tensor = dtypes.to_torch(array.copy())

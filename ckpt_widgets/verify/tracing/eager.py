@@ -7,6 +7,7 @@ from typing import Any
 
 from ckpt_widgets.verify.tracing.tape import Contraction, Kind, Node, Tape
 
+_SEQUENCES = (list, tuple)
 _OPERATORS: dict[Kind, Callable[[Any, Any], Any]] = {
     Kind.ADD: operator.add,
     Kind.SUBTRACT: operator.sub,
@@ -42,6 +43,9 @@ class EagerRecorder(ABC):
     ) -> Any:
         """The same for any arguments. Only the tensors among them are inputs."""
 
+        if not keywords and self.is_tensor(arguments[0] if arguments else None) and not self.tensors_in(arguments[1:]):
+            return self.record(kind, name, lambda each: function(each, *arguments[1:]), arguments[0], settings=settings)
+
         def call(*tensors: Any) -> Any:
             supply = iter(tensors)
             given = self._filled(arguments, supply)
@@ -50,12 +54,12 @@ class EagerRecorder(ABC):
         return self.record(kind, name, call, *self.tensors_in([arguments, list(keywords.values())]), settings=settings)
 
     def tensors_in(self, value: Any) -> list[Any]:
-        if isinstance(value, list | tuple):
-            return [tensor for item in value for tensor in self.tensors_in(item)]
+        if isinstance(value, _SEQUENCES):
+            return [tensor for item in value if type(item) is not int for tensor in self.tensors_in(item)]
         return [value] if self.is_tensor(value) else []
 
     def _filled(self, value: Any, supply: Any) -> Any:
-        if isinstance(value, list | tuple):
+        if isinstance(value, _SEQUENCES):
             return (list if isinstance(value, list) else tuple)(self._filled(item, supply) for item in value)
         return next(supply) if self.is_tensor(value) else value
 

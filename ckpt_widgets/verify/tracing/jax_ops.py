@@ -99,7 +99,7 @@ def _bind(equation: Any, *arguments: Any) -> Sequence[Any]:
     bound = primitive.get_bind_params(options)
     functions, options = bound if isinstance(bound, tuple) else ((), bound)  # a pair before JAX 0.10
     results = primitive.bind(*functions, *arguments, **options)
-    return results if primitive.multiple_results else [results]  # type: ignore[no-any-return]
+    return results if primitive.multiple_results else [results]
 
 
 def _unstack(tensor: Any) -> list[Any]:

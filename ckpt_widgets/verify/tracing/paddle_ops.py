@@ -55,7 +55,7 @@ def record_paddle(call: Callable[[], Mapping[str, Any]], weights: Mapping[str, A
 class _Recorder(EagerRecorder):
     def __init__(self, weights: Mapping[str, Any]) -> None:
         super().__init__(Tape(_to_array, _to_tensor))
-        self._keys = {id(tensor): key for key, tensor in reversed(weights.items())}
+        self._keys = {id(tensor): key for key, tensor in reversed(list(weights.items()))}
         self._bound: dict[int, int] = {}
         self._alive: list[Any] = []  # so that no id is used twice
         self._thread: int | None = threading.get_ident()  # None while an operator runs

@@ -151,7 +151,7 @@ class Replay:
         self._known = {
             value: tensor
             for value, tensor in enumerate(tape.values)
-            if value not in tape.from_weights or value not in tape.producers
+            if value not in tape.from_weights or value in tape.weights
         }
         self._fixed: set[int] = set()
 

@@ -33,6 +33,7 @@ _BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit", "_native_batch_
 class _Operator(NamedTuple):
     name: str  # without the underscore of an in-place form
     writes: bool  # into its first argument
+    reshapes: bool  # its first argument, in place
     arguments: tuple[str, ...]
 
 
@@ -70,7 +71,7 @@ def record_torch(
 
 class _Mode(TorchDispatchMode):
     def __init__(self, recorder: "_Recorder") -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._recorder = recorder
 
     @classmethod
@@ -132,7 +133,7 @@ class _Recorder(EagerRecorder):
 
     def dispatch(self, function: Any, arguments: Any, keywords: Any) -> Any:
         operator = _describe(function)
-        if torch.Tag.inplace_view in function.tags:
+        if operator.reshapes:
             self._operate(operator, partial(_on_copy, function, torch.Tensor.detach), arguments, keywords)
             return function(*arguments, **keywords)
         written = keywords.get("out", arguments[0] if operator.writes else None)
@@ -227,8 +228,8 @@ class _Recorder(EagerRecorder):
 def _describe(function: Any) -> _Operator:
     arguments = function._schema.arguments
     writes = bool(arguments and arguments[0].alias_info and arguments[0].alias_info.is_write)
-    name = function.overloadpacket.__name__
-    return _Operator(name.removesuffix("_"), writes, tuple(argument.name for argument in arguments))
+    name, reshapes = function.overloadpacket.__name__, torch.Tag.inplace_view in function.tags
+    return _Operator(name.removesuffix("_"), writes, reshapes, tuple(argument.name for argument in arguments))
 
 
 def _on_copy(function: Any, copy: Callable[[Any], Any], first: Any, *arguments: Any, **keywords: Any) -> Any:

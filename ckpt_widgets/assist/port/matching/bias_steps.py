@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_widgets.assist.port.formulas import Applied, Formula, then
+from ckpt_widgets.assist.port.layouts import selection
 from ckpt_widgets.assist.port.matching.state import Option, Piece, Share, State, Step, rounded
 from ckpt_widgets.assist.port.reading.addresses import Grid, Space
 from ckpt_widgets.assist.port.reading.matrices import Matrix
 from ckpt_widgets.assist.port.reading.model import TracedModel
 from ckpt_widgets.assist.port.reading.streams import Bias
 from ckpt_widgets.assist.port.reading.vectors import SHIFT
-from ckpt_widgets.assist.port.writing.layouts import selection
 from ckpt_widgets.rules.ops.folding import Sum
 from ckpt_widgets.rules.ops.layout import Reshape
 

@@ -16,6 +16,7 @@ from ckpt_widgets.verify.closeness import relative_error
 from ckpt_widgets.verify.tracing.tape import Kind, Node
 
 _PLAIN = (Kind.MOVE, Kind.ADD, Kind.MULTIPLY, Kind.MATMUL, Kind.CONVOLUTION, Kind.LOOKUP)
+_UNKNOWN = "another function or none"
 _MOST_PROBED, _VALUES_PROBED = 40, 256
 
 
@@ -51,6 +52,7 @@ class Cause(NamedTuple):
     layer: str  # of the target; "" for the model itself
     text: str
     is_known: bool = True  # false where no difference in the code could be named
+    displaces_norms: bool = False
 
 
 class _Stretch:
@@ -93,7 +95,7 @@ class _Stretch:
                     errors = {name: relative_error(result, starts[after]) for name, result in results.items()}
                     if errors[name := min(errors, key=errors.__getitem__)] < 2e-6:
                         return name
-        return "another function or none"
+        return _UNKNOWN
 
     def tables(self) -> np.ndarray:
         """The distinct magnitudes in the constant tables that activations are multiplied by, as rotary ones are."""
@@ -131,16 +133,20 @@ def _root(model: TracedModel, value: int) -> int:
     return value
 
 
-def _layer(key: str) -> str:
+def layer_of(key: str) -> str:
     return re.sub(r"(^|\.)(vars\.\d+|[^.]*)$", "", key, count=1)
 
 
 def cause_of(state: State, difference: Difference) -> Cause:
-    layer = _layer(difference.matrix.key) if difference.matrix else ""
-    for matrix, shares in state.shares.items():
-        if cause := _convolution_cause(
-            state, matrix, shares[0].offer.matrix, is_suspect=matrix in state.target.matrices_before(difference.value)
-        ):
+    layer = layer_of(difference.matrix.key) if difference.matrix else ""
+    suspects = state.target.matrices_before(difference.value)
+    for matrix, (share, *_) in state.shares.items():
+        theirs_is_computed = (
+            share.offer.matrix.is_computed and share.offer.grid.rows[0] == share.offer.matrix.grid.rows[0]
+        )
+        if matrix in suspects and theirs_is_computed and not matrix.is_computed:
+            return Cause(layer_of(matrix.key), "the source computes this weight in a way that no op repeats", False)
+        if cause := _convolution_cause(state, matrix, share.offer.matrix, is_suspect=matrix in suspects):
             return cause
     if difference.matrix and not difference.counterpart:
         return Cause(layer, "no layer of the source has its size and reads the same input", is_known=False)
@@ -154,11 +160,11 @@ def cause_of(state: State, difference: Difference) -> Cause:
 
 def _last_layer(stretch: _Stretch) -> str:
     keys = [stretch.model.matrix_at[node].key for node in stretch.nodes if node in stretch.model.matrix_at]
-    return _layer(keys[-1]) if keys else ""
+    return layer_of(keys[-1]) if keys else ""
 
 
 def _convolution_cause(state: State, ours: Matrix, theirs: Matrix, *, is_suspect: bool) -> Cause | None:
-    target, source, layer = ours.convolution, theirs.convolution, _layer(ours.key)
+    target, source, layer = ours.convolution, theirs.convolution, layer_of(ours.key)
     if not target or not source or len(target.stride) != len(source.stride):
         return None
     if target.stride != source.stride:
@@ -184,13 +190,14 @@ def _causes(theirs: _Stretch, ours: _Stretch, layer: str) -> Iterator[Cause]:
         yield Cause(
             layer,
             f"the {having} normalizes just before it and the {lacking} does not, so the order of the norms differs",
+            displaces_norms=True,
         )
     functions = theirs.activation(), ours.activation()
     attentions = theirs.attention(), ours.attention()
     for (expected, _), (actual, node) in zip(source, target, strict=False):
         if expected and actual and abs(actual / expected - 1) > 1e-3 and functions[0] == functions[1]:
             norm = next((group for group in ours.groups() if group.position >= node.position), None)
-            place = _layer(norm.lead.tensor.key) if norm else layer
+            place = layer_of(norm.lead.tensor.key) if norm else layer
             yield Cause(place, f"the norm's epsilon is {actual:.3g}, and the source's is {expected:.3g}")
     if attentions[0] and attentions[1]:
         if attentions[0][0] != attentions[1][0]:
@@ -202,7 +209,11 @@ def _causes(theirs: _Stretch, ours: _Stretch, layer: str) -> Iterator[Cause]:
             yield Cause(layer, "the rotary embedding before it turns by other angles: check rope theta and its scaling")
         yield Cause(layer, "the attention before it differs: check its mask, position bias, scale and cap", False)
     if functions[0] != functions[1]:
-        yield Cause(layer, f"the activation next to it is {functions[1]}, and the source's is {functions[0]}")
+        yield Cause(
+            layer,
+            f"the activation next to it is {functions[1]}, and the source's is {functions[0]}",
+            _UNKNOWN not in functions,
+        )
     only = theirs.names() - ours.names(), ours.names() - theirs.names()
     sides = [
         f"only the {side} runs {listed(sorted(names), 4)}"

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -65,7 +66,7 @@ class MatrixStep(Step):
     def _tiers(self, state: State) -> Iterator[list[Matrix]]:
         """Those whose turn it is; then some that come after a layer with no counterpart; then those used already."""
         fitting = state.offers.alike(self.matrix)
-        unused = [each for each in fitting if state.free[each]][:_MOST_CANDIDATES]
+        unused = [each for each in fitting if state.free[each] and each not in state.taken][:_MOST_CANDIDATES]
         ready = [each for each in unused if state.is_ready(each.uses[0].data)]
         yield ready
         yield [each for each in unused if each not in ready][:_MOST_UNREADY]
@@ -85,7 +86,7 @@ class MatrixStep(Step):
         misses: list[Match] = []
         for tier in self._tiers(state):
             pairs = [(each, pair) for each in tier if (pair := self._comparable(state, each, *readings))]
-            for compare in (in_same_order, lambda *both: in_any_order(*both, state.tolerance), up_to_a_factor):
+            for compare in (in_same_order, partial(in_any_order, tolerance=state.tolerance), up_to_a_factor):
                 for matrix, (target, source) in pairs:
                     if matrix not in found:
                         taps = len(matrix.grid.columns) * matrix.form.groups // target.width
@@ -100,10 +101,9 @@ class MatrixStep(Step):
 
     def _comparable(self, state: State, matrix: Matrix, ours: Rows, patches: Rows | None) -> tuple[Rows, Rows] | None:
         windows = [[size for size in each.form.taps if size > 1] for each in (self.matrix, matrix)]
-        if windows[0] == windows[1]:
-            target, source = ours, state.offers.input_of(matrix, as_patches=False)
-        else:
-            target, source = patches if windows[0] else ours, state.offers.input_of(matrix, as_patches=bool(windows[1]))
+        are_alike = windows[0] == windows[1]
+        target = patches if windows[0] and not are_alike else ours
+        source = state.offers.input_of(matrix, as_patches=bool(windows[1]) and not are_alike)
         return (target, source) if target and source and target.width == source.width else None
 
     def _no_match(self, state: State, misses: list[Match]) -> list[Match] | Mismatch:

@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 
 from ckpt_widgets.assist.port.formulas import Applied, Formula, then
+from ckpt_widgets.assist.port.layouts import arrangement
 from ckpt_widgets.assist.port.matching.rows import Rows
 from ckpt_widgets.assist.port.reading.addresses import Grid, Space, Tensor
 from ckpt_widgets.assist.port.reading.matrices import Matrix
@@ -14,9 +15,9 @@ from ckpt_widgets.assist.port.reading.model import TracedModel
 from ckpt_widgets.assist.port.reading.streams import Bias
 from ckpt_widgets.assist.port.reading.vectors import GAIN, MEAN, SHIFT, VARIANCE, Group
 from ckpt_widgets.rules.ops.folding import FoldNorm, FoldNormBias, Multiply, Sum, WeightNorm
-from ckpt_widgets.rules.ops.layout import Reshape
+from ckpt_widgets.rules.ops.layout import Pad, Reshape
 from ckpt_widgets.rules.ops.numeric import Add
-from ckpt_widgets.rules.ops.ordering import Zeros
+from ckpt_widgets.rules.ops.ordering import Identity, Prepend, Zeros
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +25,7 @@ class Offer:
     matrix: Matrix
     grid: Grid
     biases: list[Bias]
-    folded: tuple[Group, ...] = ()  # what it has taken in
+    folded: tuple[Group | Matrix, ...] = ()  # what it has taken in
     cost: float = 0.0
     input_factor: float = 1.0
 
@@ -67,6 +68,8 @@ class Offers:
             offers, follower = [plain], self._source.followers.get(matrix)
             if follower and (folded := self._with_follower(plain, follower)):
                 offers = [plain, replace(folded, cost=1.5)] if is_followed else [folded, replace(plain, cost=1.5)]
+            if not is_followed and (merged := self._with_branches(offers[0])):
+                offers.append(merged)
             self._offers[question] = offers
         return self._offers[question]
 
@@ -84,7 +87,7 @@ class Offers:
         return None
 
     def _with_follower(self, offer: Offer, group: Group) -> Offer | None:
-        space, channels = self._source.space, offer.matrix.outputs
+        space = self._source.space
         tensor = space.tensor_at(offer.grid.rows[0])
         own = [_whole(space, bias.addresses) for bias in offer.biases]
         axis = _output_axis(tensor, offer.grid)
@@ -109,8 +112,67 @@ class Offers:
             biases = [Applied(Sum(), tuple(biases))] if len(biases) > 1 else biases
         else:
             return None
-        made = [Bias(space.add(each, (channels,)).start + np.arange(channels), 1.0, group.lead.node) for each in biases]
+        made = [_bias(space, each, offer.matrix) for each in biases]
         return Offer(offer.matrix, _moved(space, offer.grid, tensor, weight), made, (*offer.folded, group))
+
+    def _with_branches(self, main: Offer) -> Offer | None:
+        """As one kernel with the smaller convolutions and the batch norm that read the same input, as in RepVGG."""
+        source, matrix, form = self._source, main.matrix, main.matrix.form
+        if not matrix.convolution or matrix.convolution.scatters:
+            return None
+        data, shape = matrix.uses[0].data, _kernel_shape(matrix)
+        readers = (source.matrix_at.get(node) for node in source.tape.users[data])
+        others = [each for each in readers if each and each is not matrix and _fits_within(each, matrix)]
+        branches = [main]
+        for other in others:
+            plain, follower = Offer(other, other.grid, source.flows[other].biases), source.followers.get(other)
+            branches.append((follower and self._with_follower(plain, follower)) or plain)
+        kernels = [_centred(source.space, branch, shape) for branch in branches]
+        for group in source.groups if shape[1] * form.groups == matrix.outputs else ():
+            if group.input == data and VARIANCE in group.vectors:
+                unit = source.space.add(then(group.lead.tensor.formula, Identity(shape)), shape)
+                grid = Grid(unit.start + _rows_of(shape), np.arange(prod(shape[1:])))
+                if branch := self._with_follower(Offer(matrix, grid, []), group):
+                    branches.append(branch)
+                    kernels.append(source.space.tensor_at(branch.grid.rows[0]).formula)
+        tensors = [_whole(source.space, bias.addresses) for branch in branches for bias in branch.biases]
+        if len(branches) == 1 or None in tensors:
+            return None
+        kernel, terms = source.space.add(Applied(Sum(), tuple(kernels)), shape), [t.formula for t in tensors if t]
+        terms = [Applied(Sum(), tuple(terms))] if len(terms) > 1 else terms
+        biases = [_bias(source.space, each, matrix) for each in terms]
+        folded = (*others, *(each for branch in branches for each in branch.folded))
+        return Offer(matrix, Grid(kernel.start + _rows_of(shape), np.arange(prod(shape[1:]))), biases, folded, 0.5)
+
+
+def _kernel_shape(matrix: Matrix) -> tuple[int, ...]:
+    return matrix.outputs, len(matrix.grid.columns) // prod(matrix.form.taps), *matrix.form.taps
+
+
+def _rows_of(shape: tuple[int, ...]) -> np.ndarray:
+    return np.arange(shape[0]) * prod(shape[1:])
+
+
+def _fits_within(small: Matrix, large: Matrix) -> bool:
+    ours, theirs = _kernel_shape(small), _kernel_shape(large)
+    if not small.convolution or not large.convolution or small.convolution.stride != large.convolution.stride:
+        return False
+    return ours[:2] == theirs[:2] and all(a <= b and (b - a) % 2 == 0 for a, b in zip(ours, theirs, strict=True))
+
+
+def _centred(space: Space, offer: Offer, shape: tuple[int, ...]) -> Formula:
+    """The kernel with its outputs first, in the middle of a window of zeros."""
+    tensor, own = space.tensor_at(offer.grid.rows[0]), _kernel_shape(offer.matrix)
+    stored = Grid(offer.grid.rows - tensor.start, offer.grid.columns)
+    ops = arrangement(stored, tensor.shape, Grid(_rows_of(own), np.arange(prod(own[1:]))), own)
+    for axis, (size, wanted) in enumerate(zip(own, shape, strict=True)):
+        if size < wanted:
+            ops += [Prepend(axis, (wanted - size) // 2), Pad(axis, wanted)]
+    return then(tensor.formula, *ops)
+
+
+def _bias(space: Space, formula: Formula, matrix: Matrix) -> Bias:
+    return Bias(space.add(formula, (matrix.outputs,)).start + np.arange(matrix.outputs), 1.0, matrix.uses[0].node)
 
 
 def _moved(space: Space, grid: Grid, tensor: Tensor, formula: Formula) -> Grid:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckpt_widgets.assist.port.layouts import divisors
 from ckpt_widgets.assist.port.matching.offers import Offer
-from ckpt_widgets.assist.port.matching.rows import divisors
 from ckpt_widgets.assist.port.matching.state import Share, State, rounded
 from ckpt_widgets.assist.port.reading.matrices import Matrix
 from ckpt_widgets.assist.port.reading.streams import KEY, QUERY, Flow, Stream

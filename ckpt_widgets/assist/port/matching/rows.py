@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ckpt_widgets.assist.port.layouts import divisors
+
 _ROWS_SAMPLED = 32
 _MOST_ANCHORS = 64
 
@@ -106,11 +108,6 @@ def _orders(ours: np.ndarray, theirs: np.ndarray, radius: float) -> Iterator[np.
         is_free[columns[column]] = False
     if not is_free.any():
         yield columns
-
-
-def divisors(number: int) -> list[int]:
-    small = [each for each in range(1, int(number**0.5) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
 
 
 def _transposes(count: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:

@@ -23,10 +23,12 @@ from ckpt_widgets.verify.closeness import closest_layout
 from ckpt_widgets.verify.outputs import compare_outputs
 
 _STEPS_RECONSIDERED = 40
-_TRIALS_AT_FIRST, _TRIALS_LATER = 400, 40  # for one mismatch: before and after one that nothing could fix
+# For one mismatch: with nothing to explain it, with a difference in the code that may, and after one that stayed.
+_TRIALS_AT_FIRST, _TRIALS_IF_EXPLAINED, _TRIALS_LATER = 400, 60, 20
 _CHANGE, _CONFIRMED, _CONFIRMED_EARLIER = 0.3, 2.0, 0.1  # what a change costs on top of its option
 _CLEARLY_BETTER = 0.7
 _ROUNDING = 1e-3  # a mismatch below this is more likely noise than a weight out of place
+_FAINT = 2e-6
 
 Changes = tuple[tuple[int, int], ...]  # (step, option), in the order of the steps
 
@@ -67,10 +69,9 @@ class _OutputCheck(Step):
 class Search:
     def __init__(self, source: TracedModel, target: TracedModel, tick: Callable[[int, int], None]) -> None:
         self.state, self.steps, self._tick = State(source, target), _steps(target), tick
-        self.differences: list[Difference] = []
         self.cause: Cause | None = None  # of the first difference that is more than rounding
         self.is_cut_short = False
-        self._cause_error = 0.0
+        self._cause_error = self._largest_error = 0.0
         self._favourites: dict[Hashable, int] = {}  # by step, and by signature for the step's repeats
         self._hopeless: set[Hashable] = set()
         self._listed: list[_Listed] = []
@@ -85,6 +86,15 @@ class Search:
                     self._resolve(mismatch)
         except TimeIsUpError:
             self.is_cut_short = True
+
+    def faint_cause(self) -> Cause | None:
+        """A difference in the code that passed for rounding at each layer, and added up."""
+        for step, option in zip(self.steps, self.state.chosen, strict=False):
+            if isinstance(step, MatrixStep) and option.shares and option.error > _FAINT:
+                difference = Difference(step.matrix, step.use.data, option.shares[0].offer.matrix, option.error)
+                if (cause := cause_of(self.state, difference)).is_known:
+                    return cause
+        return None
 
     def _walk(self, stop: int, ranks: dict[int, int]) -> Mismatch | None:
         state = self.state
@@ -166,8 +176,17 @@ class Search:
         has_no_counterpart = isinstance(step, MatrixStep) and not self.state.offers.alike(step.matrix)
         if has_no_counterpart or self._signature(failed) in self._hopeless:
             return 0
-        is_serious = not any(each.error > _ROUNDING for each in self.differences) and mismatch.error > _ROUNDING
-        return _TRIALS_AT_FIRST if is_serious else _TRIALS_LATER
+        is_serious = self._largest_error <= _ROUNDING < mismatch.error
+        if not is_serious:
+            return _TRIALS_LATER
+        return (
+            _TRIALS_IF_EXPLAINED
+            if cause_of(self.state, self._difference(step, mismatch)).is_known
+            else _TRIALS_AT_FIRST
+        )
+
+    def _difference(self, step: Step, mismatch: Mismatch) -> Difference:
+        return Difference(getattr(step, "matrix", None), self._values_of(step)[0], mismatch.nearest, mismatch.error)
 
     def _values_of(self, step: Step) -> list[int]:
         if isinstance(step, MatrixStep | RecurrenceCheck):
@@ -193,17 +212,17 @@ class Search:
     def _give_up(self, failed: int, mismatch: Mismatch) -> None:
         state, step = self.state, self.steps[failed]
         assert isinstance(step, MatrixStep | RecurrenceCheck | _OutputCheck)
-        matrix, value = getattr(step, "matrix", None), self._values_of(step)[0]
-        self.differences.append(Difference(matrix, value, mismatch.nearest, mismatch.error))
-        if self.cause is None or (
-            self._cause_error < _ROUNDING and not self.cause.is_known and mismatch.error > _ROUNDING
-        ):
-            self.cause, self._cause_error = cause_of(state, self.differences[-1]), mismatch.error
+        difference = self._difference(step, mismatch)
+        self._largest_error = max(self._largest_error, mismatch.error)
+        was_rounding = self.cause and not self.cause.is_known and self._cause_error < _ROUNDING < mismatch.error
+        if self.cause is None or was_rounding:
+            self.cause, self._cause_error = cause_of(state, difference), mismatch.error
+            state.norms_are_displaced = self.cause.displaces_norms
         self._hopeless.add(self._signature(failed))
         if mismatch.nearest and isinstance(step, MatrixStep):
             theirs = state.source.tape.array(mismatch.nearest.uses[0].data)
-            if (found := closest_layout(theirs, state.replay.array(value))) and found[0] < 1:
-                state.replay.set(value, np.array(found[1]))
+            if (found := closest_layout(theirs, state.replay.array(difference.value))) and found[0] < 1:
+                state.replay.set(difference.value, np.array(found[1]))
         step.is_lenient, self._settled = True, failed
         self._walk(failed + 1, {})
 

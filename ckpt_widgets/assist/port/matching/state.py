@@ -45,7 +45,7 @@ class Option:
     pieces: list[Piece] = field(default_factory=list)
     matrix: Matrix | None = None  # of the target
     shares: list[Share] = field(default_factory=list)
-    taken: list[Hashable] = field(default_factory=list)  # groups of the source, and addresses of its biases
+    taken: list[Hashable] = field(default_factory=list)  # of the source: groups, merged matrices, biases
     error: float = 0.0  # of the input that it rests on
 
 
@@ -92,6 +92,7 @@ class State:
         results = [model.tape.values[node.outputs[0]] for model in (source, target) for node in model.matrix_at]
         is_half = any("float16" in str(result.dtype).lower() for result in results)
         self._least, self._most = _HALF_PRECISION if is_half else _SINGLE_PRECISION
+        self.norms_are_displaced = False  # then their inputs mislead, and they are paired in their order
         self._drifts = [0.0]
         self._fresh: list[set[Hashable]] = []
         self._written: dict[Tensor, np.ndarray] = {}
@@ -123,11 +124,12 @@ class State:
         for share in shares:
             matrix = share.offer.matrix
             self.used[matrix][share.origins] += change
-            self.free[matrix] = matrix.outputs - np.count_nonzero(self.used[matrix])
+            self.free[matrix] = matrix.outputs - int(np.count_nonzero(self.used[matrix]))
 
     def is_ready(self, value: int) -> bool:
         """Whether every matrix just before a source value has found its counterpart."""
-        return all(self.free[matrix] < matrix.outputs for matrix in self.source.matrices_before(value))
+        before = self.source.matrices_before(value)
+        return all(self.free[matrix] < matrix.outputs or matrix in self.taken for matrix in before)
 
     def values_of(self, piece: Piece) -> np.ndarray:
         if piece.source is None:

@@ -6,19 +6,20 @@ from math import prod
 
 import numpy as np
 
-from ckpt_widgets.assist.port.formulas import Applied, Filled
+from ckpt_widgets.assist.port.formulas import Applied, Filled, then
 from ckpt_widgets.assist.port.matching.rows import Rows, in_any_order, in_same_order
 from ckpt_widgets.assist.port.matching.state import Option, Piece, State, Step, rounded
 from ckpt_widgets.assist.port.reading.addresses import Grid, Tensor
 from ckpt_widgets.assist.port.reading.model import TracedModel
 from ckpt_widgets.assist.port.reading.vectors import GAIN, LENGTH, MEAN, SHIFT, TABLE, VARIANCE, Group, Vector
-from ckpt_widgets.rules.ops.folding import Lengths
+from ckpt_widgets.rules.ops.folding import Lengths, Sum
+from ckpt_widgets.rules.ops.layout import Slice
 
 # A group whose input agrees costs nothing. These are for all that falls short of that.
 _NO_INPUT, _OTHER_INPUT, _UNREADY, _OTHER_ROLE, _OTHER_ROWS, _OTHER_LAYOUT, _LATER = 0.5, 1.5, 2.0, 1.0, 0.5, 0.5, 0.05
-_NEUTRAL, _KEPT = 3.0, 3.2
+_SHARED, _NEUTRAL, _KEPT = 1.2, 3.0, 3.2
 _MOST_CANDIDATES = 8
-_NEUTRAL_VALUES = {GAIN: 1.0, SHIFT: 0.0, MEAN: 0.0, VARIANCE: 1.0}
+_NEUTRAL_VALUES = {GAIN: 1.0, SHIFT: 0.0, MEAN: 0.0, VARIANCE: 1.0, TABLE: 0.0}
 
 
 class VectorStep(Step):
@@ -32,8 +33,8 @@ class VectorStep(Step):
         self.signature = group.lead.tensor.shape, tuple(group.vectors)
 
     def options(self, state: State) -> Iterator[Option]:
-        ours = self._input(state)
-        options = []
+        ours = None if state.norms_are_displaced else self._input(state)
+        options: list[Option] = []
         candidates = [each for each in state.source.groups if each not in state.taken and self._fits(each)]
         candidates.sort(key=lambda each: not self._is_ready(state, each))
         for number, group in enumerate(candidates[:_MOST_CANDIDATES]):
@@ -43,7 +44,7 @@ class VectorStep(Step):
             if not options and found and found[0].cost == 0:
                 yield found.pop(0)  # the usual case, in which the others need no look
             options += found
-        options += self._without_source(state)
+        options += [*self._shared(state, ours), *self._without_source(state)]
         yield from sorted(options, key=lambda option: option.cost)
 
     def apply(self, state: State, option: Option) -> None:
@@ -62,7 +63,7 @@ class VectorStep(Step):
         if group.lead.role == LENGTH and self._made:
             shares = state.shares.get(self._made, ())
             return any(group in state.source.helpers_of(share.offer.matrix) for share in shares)
-        return group.input is None or state.is_ready(group.input)
+        return group.input is None or state.norms_are_displaced or state.is_ready(group.input)
 
     def _fits(self, group: Group) -> bool:
         ours, theirs = self.group.lead, group.lead
@@ -74,7 +75,9 @@ class VectorStep(Step):
     def _options_from(self, state: State, group: Group, ours: Rows | None, cost: float) -> Iterator[Option]:
         lead, theirs = self.group.lead, group.lead
         if TABLE in (lead.role, theirs.role) and _width(lead) == _width(theirs):
-            yield from self._tables(group, cost)
+            yield from self._tables(state, group, cost)
+            if lead.size > _width(lead) ** 2:  # it cannot be the same table transposed
+                return
         if lead.size != theirs.size:
             return
         if ours is None or group.input is None:
@@ -104,7 +107,7 @@ class VectorStep(Step):
             pieces.append(Piece(Grid.of(vector.spelled_out()), Grid.of(source), factor, offset))
         return Option(cost, pieces, taken=[group])
 
-    def _tables(self, group: Group, cost: float) -> Iterator[Option]:
+    def _tables(self, state: State, group: Group, cost: float) -> Iterator[Option]:
         """The rows that the target reads must be the rows that the source reads, wherever each keeps them."""
         ours, theirs, width = self.group.lead, group.lead, _width(self.group.lead)
         read = [np.arange(each.size // width) if each.rows is None else each.rows for each in (ours, theirs)]
@@ -120,6 +123,22 @@ class VectorStep(Step):
         rest = [] if is_held.all() else [Piece(Grid(ours.tensor.start + rows[~is_held] * width, columns), None)]
         for number, factor in enumerate(dict.fromkeys([rounded(theirs.factor / ours.factor), 1.0])):
             yield Option(cost + 0.1 * number, [Piece(target, source, factor), *rest], taken=[group])
+        # A table that the target lacks, of which the source reads one row: the segments of BERT, given none.
+        for other in state.source.groups if ours.role == TABLE else ():
+            row = other.lead.rows
+            if other is not group and row is not None and len(row) == 1 and _width(other.lead) == width:
+                added = then(other.lead.tensor.formula, Slice(0, int(row[0]), int(row[0]) + 1))
+                made = state.source.space.add(Applied(Sum(), (theirs.tensor.formula, added)), theirs.tensor.shape)
+                piece = Piece(target, Grid(source.rows - theirs.tensor.start + made.start, columns))
+                is_vocabulary = ours.node.inputs[-1] in state.target.tape.from_inputs  # which a head may be tied to
+                yield Option(cost + _OTHER_ROLE * (1 + is_vocabulary), [piece, *rest], taken=[group, other])
+
+    def _shared(self, state: State, ours: Rows | None) -> Iterator[Option]:
+        """One norm of the source may serve two branches that each have their own in the target."""
+        used = [each for each in state.source.groups if each in state.taken and each.input is not None]
+        for group in [each for each in used if each.lead.size == self.group.lead.size][-2:] if ours else ():
+            if ours and in_same_order(ours, state.offers.group_input(group)).error <= state.tolerance:
+                yield self._option(group, None, _SHARED)
 
     def _without_source(self, state: State) -> list[Option]:
         """A norm that changes nothing, the lengths of a weight norm, or a table that the target computes itself."""

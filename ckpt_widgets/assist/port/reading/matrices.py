@@ -160,7 +160,7 @@ def _path_to_weight(space: Space, value: int) -> list[int] | None:
 
 
 def _operand_addresses(space: Space, value: int) -> np.ndarray:
-    first, *rest = _path_to_weight(space, value) or ()
+    first, *rest = _path_to_weight(space, value) or [value]
     addresses = space.addresses(first)
     assert addresses is not None
     for before, after in zip([first, *rest], rest, strict=False):

@@ -10,6 +10,8 @@ from ckpt_widgets.assist.port.reading.streams import find_flows
 from ckpt_widgets.assist.port.reading.vectors import LENGTH, Group, find_groups
 from ckpt_widgets.verify.tracing.tape import Kind, Node, Tape
 
+_MOST_BEFORE = 8  # a residual stream depends on every layer so far
+
 
 class TracedModel:
     def __init__(self, tape: Tape) -> None:
@@ -29,27 +31,27 @@ class TracedModel:
         self.groups = [group for group in groups if group.lead.tensor.key not in computed]
         decided = [value for node in tape.nodes if node.kind is Kind.DECISION for value in node.inputs]
         self.has_decisions = not tape.from_weights.isdisjoint(decided)  # as a router does, which picks experts
-        self._before: dict[int, set[Matrix]] = {}
 
     def segment(self, value: int) -> list[Node]:
         """The operators behind a value, back to the nearest matrices and with them."""
         return list(self.tape.upstream([value], self.matrix_at.__contains__))
 
-    def matrices_before(self, value: int) -> set[Matrix]:
-        """The nearest matrices that a value depends on."""
-        known, waiting = self._before, [value]
-        while waiting:
-            node = self.tape.producers.get(waiting[-1])
-            if waiting[-1] in known:
-                waiting.pop()
-            elif node is None or node in self.matrix_at:
-                known[waiting.pop()] = {self.matrix_at[node]} if node else set()
-            elif absent := [each for each in node.inputs if each not in known]:
-                waiting += absent
-            else:
-                sets = [known[each] for each in node.inputs if known[each]]
-                known[waiting.pop()] = sets[0] if len(sets) == 1 else set().union(*sets)
-        return known[value]
+    def matrices_before(self, value: int) -> list[Matrix]:
+        """The latest few of the nearest matrices that a value depends on, the latest first."""
+        return self._before.get(value, [])
+
+    @cached_property
+    def _before(self) -> dict[int, list[Matrix]]:
+        before: dict[int, list[Matrix]] = {}
+        for node in self.tape.nodes:
+            lists = [before[each] for each in node.inputs if each in before]
+            if node in self.matrix_at:
+                lists = [[self.matrix_at[node]]]
+            elif len(lists) > 1:
+                latest = sorted(set().union(*lists), key=lambda matrix: -matrix.uses[0].node.position)
+                lists = [latest[:_MOST_BEFORE]]
+            before.update(dict.fromkeys(node.outputs if lists else (), lists[0] if lists else []))
+        return before
 
     def helpers_of(self, matrix: Matrix) -> list[Group]:
         """The other weights that a computed matrix is made with."""

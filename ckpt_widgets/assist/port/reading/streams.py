@@ -95,7 +95,7 @@ def _follow(space: Space, matrix: Matrix, products: set[Node]) -> Flow:
             results = [labels[value]]
         else:
             for each in given:
-                parts = [labels[each][..., 0], labels[each][..., 1]] if node.kind is Kind.COMPLEX else [labels[each]]
+                parts = _parts(tape, node, labels[each])
                 arrivals += [_Arrival(node, _mask(part, matrix.outputs), factors[each], each) for part in parts]
             continue
         for output, result in zip(node.outputs, results, strict=True):
@@ -107,6 +107,15 @@ def _follow(space: Space, matrix: Matrix, products: set[Node]) -> Flow:
         arrivals.append(_Arrival(None, _mask(labels[value], matrix.outputs), factors[value], value))
     flow.streams = _streams(tape, arrivals, matrix.outputs, products)
     return flow
+
+
+def _parts(tape: Tape, node: Node, labels: np.ndarray) -> list[np.ndarray]:
+    """Some operators cut their input in two themselves."""
+    if node.kind is Kind.COMPLEX:
+        return [labels[..., 0], labels[..., 1]]
+    if node.name == "glu":
+        return np.split(labels, 2, int(np.argmax(np.not_equal(labels.shape, tape.shape(node.outputs[0])))))
+    return [labels]
 
 
 def _compact(labels: np.ndarray) -> np.ndarray:
@@ -160,7 +169,7 @@ def _streams(tape: Tape, arrivals: list[_Arrival], count: int, products: set[Nod
 
 def _find_attention(tape: Tape, stream: Stream, arrivals: list[_Arrival], products: set[Node]) -> None:
     """Follow the stream through rotary embeddings and norms to the product of two activations, if it reaches one."""
-    waiting, seen = [(each.node, each.value, 1.0) for each in arrivals if each.node], set()
+    waiting, seen = [(each.node, each.value, 1.0) for each in arrivals if each.node], set[Node]()
     for node, value, factor in waiting:
         if node in seen or node in products or node.kind is Kind.SOFTMAX:
             continue

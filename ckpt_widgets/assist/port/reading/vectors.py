@@ -127,7 +127,7 @@ def _vectors(
 
 def _factor_after(tape: Tape, value: int) -> float:
     factor = 1.0
-    while len(users := tape.users.get(value, ())) == 1:
+    while len(users := tape.users.get(value, [])) == 1:
         number = scaling(tape, users[0], value)
         if number is None and (users[0].kind is not Kind.MOVE or len(users[0].outputs) != 1):
             break

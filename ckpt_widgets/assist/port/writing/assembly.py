@@ -9,10 +9,9 @@ from math import gcd, prod
 import numpy as np
 
 from ckpt_widgets.assist.port.formulas import Applied, Formula, then
-from ckpt_widgets.assist.port.matching.rows import divisors
+from ckpt_widgets.assist.port.layouts import arrangement, divisors, is_long, selection
 from ckpt_widgets.assist.port.matching.state import Piece
 from ckpt_widgets.assist.port.reading.addresses import Grid, Space, Tensor
-from ckpt_widgets.assist.port.writing.layouts import arrangement, is_long, selection
 from ckpt_widgets.core.strides import Shape, contiguous_strides
 from ckpt_widgets.rules.ops.base import Op
 from ckpt_widgets.rules.ops.layout import Pad, Reshape, Squeeze
@@ -217,4 +216,4 @@ def _cutting(axis: int, parts: Sequence[Sequence[int]], groups: int) -> Op:
     sizes = tuple(map(len, parts))
     if groups > 1 and set(sizes) == {groups}:
         return Deinterleave(axis)
-    return Split(axis, sizes, groups if groups > 1 else None)
+    return Split(axis, sizes if len(set(sizes)) > 1 else (), groups if groups > 1 else None)

@@ -26,11 +26,10 @@ _FAULTS = ("error", "collision", "shape_mismatch")
 _ASIDE = "ported"
 
 
-def rules_from(plan: Plan, state: State) -> str:
+def rules_from(plan: Plan, state: State, pieces: list[Piece]) -> str:
     """`plan` has no rules, and the tapes name each tensor as its two sides do."""
     assert plan.target is not None
     source, target = plan.source.records, plan.target.records
-    pieces = [piece for option in state.chosen for piece in option.pieces]
     anchors = _Anchors(state, pieces)
     formulas = formulas_for(pieces, state.source.space, state.target.space, anchors.of)
     formulas = {key: formulas[key] for key in target if key in formulas}
@@ -84,7 +83,7 @@ def _is_grounded(formula: Formula, formulas: Mapping[str, Formula]) -> bool:
 
 def _counters(formulas: Mapping[str, Formula], source: Tensors, target: Tensors) -> dict[str, Formula]:
     """Tensors of whole numbers are no part of the search: a batch norm's count, a table of positions."""
-    origins, siblings = defaultdict[str, list[str]](list), {}
+    origins, siblings = defaultdict[str, list[str]](list), dict[str, str]()
     for key, formula in formulas.items():
         origins[_layers(key)[0]] += [_layers(each)[0] for each in keys_in(formula)]
         if keys_in(formula):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt_widgets.assist.port.matching.rows import divisors
 from ckpt_widgets.assist.port.reading.addresses import Grid
 from ckpt_widgets.core.strides import Shape, contiguous_strides
 from ckpt_widgets.rules.ops.base import Op
@@ -31,6 +30,11 @@ class _Digit(NamedTuple):
 
     size: int
     step: int
+
+
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, int(number**0.5) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
 
 
 def selection(axis: int, picked: np.ndarray, length: int) -> list[Op]:

@@ -1,0 +1,226 @@
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+
+import ckpt_widgets as cw
+from ckpt_widgets.assist.port import Models, port_rules
+from tests.assist.port.models import Decoder, Lambda, Recurrent, assert_ports, noise, tokens, trained
+
+pytestmark = pytest.mark.filterwarnings("ignore::ckpt_widgets.core.errors.CheckpointWarning")
+
+IMAGES = noise(2, 3, 8, 8)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "op"),
+    [
+        ({"qkv": "heads"}, {}, "split 0 groups=3"),
+        ({}, {"qkv": "blocks"}, "concat 0"),
+        ({"rotary": "complex"}, {}, "rope_to_halves 3"),
+        ({"qkv": "heads"}, {"qkv": "blocks", "rotary": "pairs"}, "rope_to_pairs 3"),
+        ({"gate": "last"}, {}, "reorder 0 1 0"),
+        ({"gate": "interleaved"}, {"gate": "last"}, "up"),
+        ({"bias": False}, {"qkv": "blocks"}, "zeros 72"),
+        ({"gain_offset": 1}, {}, "add 1"),
+        ({"attention_scale": 1}, {"attention_scale": 0.25, "qkv": "heads"}, "scale 4"),
+        ({"embedding_scale": 2, "is_tied": True}, {"is_tied": True}, "scale 0.5"),
+        ({}, {"first_position": 2}, "prepend 0 2"),
+        ({"first_position": 2}, {}, "slice 0 2:18"),
+    ],
+)
+def test_a_convention_of_language_models_is_found(source, target, op):
+    assert op in assert_ports(trained(Decoder(**source)), Decoder(**target), tokens).rules
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "layer", "cause"),
+    [
+        ({"activation": "gelu"}, "blocks.0.down", "is GELU, and the source's is SiLU"),
+        ({"epsilon": 1e-3}, "blocks.0.norm1", "epsilon is 0.001"),
+        ({"is_causal": False}, "blocks.0.out", "mask"),
+        ({"theta": 1000.0}, "blocks.0.out", "rope theta"),
+    ],
+)
+def test_code_that_differs_is_refused_and_named_and_the_rules_are_whole(change, layer, cause):
+    source, target = trained(Decoder(qkv="heads")), Decoder(**change)
+    converter = cw.port(source, target, tokens(0))
+    report = converter.verification
+    assert not report and report.first_divergence == layer and not report.proven_keys
+    assert "weights are right" in report.notes[0] and cause in report.notes[0]
+    assert cw.Converter(source, Decoder(), converter.rules).verify(source, Decoder(), tokens(1)).ok
+    again = converter.verify(source, target, tokens(0))
+    assert again.proposal is None and again.notes[0] == report.notes[0]
+
+
+def test_another_stride_is_named():
+    def net(first, second):
+        return nn.Sequential(nn.Conv2d(3, 4, 1, first), nn.ReLU(), nn.Conv2d(4, 4, 3, second, 1))
+
+    report = cw.port(trained(net(1, 2)), net(2, 1), IMAGES(0)).verification
+    assert not report and report.first_divergence == "0" and "stride is [2, 2]" in report.notes[0]
+
+
+def test_names_and_their_order_may_mean_nothing():
+    class Shuffled(nn.Module):
+        def __init__(self, seed):
+            super().__init__()
+            self.names = random.Random(seed).sample("abcdef", 6)
+            self.parts = nn.ModuleDict({name: nn.Linear(8, 8) for name in sorted(self.names)})
+
+        def forward(self, x):
+            for gate, up, down in (self.names[:3], self.names[3:]):
+                x = x + self.parts[down](self.parts[gate](x).tanh() * self.parts[up](x))
+            return x
+
+    assert_ports(trained(Shuffled(0)), Shuffled(1), noise(5, 8))
+
+
+def test_the_order_of_a_flatten_is_solved_past_dead_channels():
+    def net(*turn):
+        return nn.Sequential(nn.Conv2d(3, 5, 3), nn.ReLU(), *turn, nn.Flatten(), nn.Linear(180, 4))
+
+    rules = assert_ports(trained(net()), net(Lambda(lambda x: x.permute(0, 2, 3, 1))), IMAGES).rules
+    assert "permute" in rules and "reorder" not in rules
+
+
+def test_patches_may_be_a_linear_layer_or_a_convolution():
+    cut = Lambda(lambda x: x.reshape(2, 3, 2, 4, 2, 4).permute(0, 2, 4, 3, 5, 1).reshape(2, 4, 48))
+    linear = nn.Sequential(cut, nn.Linear(48, 5))
+    convolution = nn.Sequential(nn.Conv2d(3, 5, 4, 4), Lambda(lambda x: x.flatten(2).mT))
+    assert_ports(trained(linear), convolution, IMAGES)
+    assert_ports(trained(convolution), linear, IMAGES)
+
+
+def test_batch_norms_and_weight_norms_fold():
+    def net(wrap=lambda layer: layer, norm=nn.Identity):
+        first, second = wrap(nn.Conv2d(3, 4, 3)), wrap(nn.ConvTranspose2d(4, 4, 2, 2))
+        return nn.Sequential(first, norm(4), nn.ReLU(inplace=True), second, norm(4))
+
+    assert "fold_norm_bias" in assert_ports(trained(net(norm=nn.BatchNorm2d)), net(), IMAGES).rules
+    assert "weight_norm 0" in assert_ports(trained(net(weight_norm)), net(), IMAGES).rules
+    assert "lengths 0" in assert_ports(trained(net()), net(weight_norm), IMAGES).rules
+    assert_ports(trained(net(weight_norm, nn.BatchNorm2d)), net(), IMAGES)
+
+
+def test_parallel_branches_merge_into_one_convolution():
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            convolutions = (nn.Conv2d(3, 3, size, padding=size // 2, bias=False) for size in (1, 3))
+            self.paths = nn.ModuleList(
+                [*(nn.Sequential(each, nn.BatchNorm2d(3)) for each in convolutions), nn.BatchNorm2d(3)]
+            )
+
+        def forward(self, x):
+            return sum(path(x) for path in self.paths)
+
+    merged = nn.Sequential(nn.Conv2d(3, 3, 3, padding=1), nn.Tanh(), nn.Conv2d(3, 3, 3, padding=1))
+    assert (
+        "identity 3 3 3 3"
+        in assert_ports(trained(nn.Sequential(Branches(), nn.Tanh(), Branches())), merged, IMAGES).rules
+    )
+
+
+class Cell(nn.Module):
+    """An LSTM with one matrix for its input and its state, one bias, and its gates in another order."""
+
+    def __init__(self):
+        super().__init__()
+        self.gates, self.out = nn.Linear(6 + 8, 32), nn.Linear(8, 3)
+
+    def forward(self, x):
+        state = memory = torch.zeros(len(x), 8)
+        states = torch.zeros(len(x), x.shape[1], 8)
+        for step in range(x.shape[1]):
+            output, new, forget, keep = self.gates(torch.cat([x[:, step], state], -1)).chunk(4, -1)
+            memory = forget.sigmoid() * memory + keep.sigmoid() * new.tanh()
+            states[:, step] = state = output.sigmoid() * memory.tanh()
+        return self.out(states)
+
+
+def test_gates_are_reordered_and_biases_are_added_up_or_made():
+    assert "sum" in assert_ports(trained(Recurrent(nn.LSTM)), Cell(), noise(2, 5, 6)).rules
+    assert "zeros" in assert_ports(trained(Cell()), Recurrent(nn.LSTM), noise(2, 5, 6)).rules
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.pooler, self.spare = nn.Linear(4, 6), nn.Linear(6, 2), nn.Linear(6, 3)
+
+    def forward(self, x):
+        return {"hidden": (hidden := self.body(x)), "pooled": self.pooler(hidden)}
+
+
+def test_a_source_layer_with_no_counterpart_is_dropped():
+    converter = cw.port(trained(TwoHeads()), nn.Sequential(nn.Linear(4, 6)), torch.randn(3, 4))
+    assert converter.verification.ok and "only the source gives it: the output pooled" in str(converter.verification)
+    assert list(converter.state_dict()) == ["0.weight", "0.bias"]
+
+
+def test_a_proof_says_what_it_did_not_cover():
+    source, target = trained(TwoHeads()), TwoHeads()
+    converter = cw.port(source, target, torch.randn(3, 4), outputs="hidden")
+    assert converter.verification.proven_keys == {"body.weight", "body.bias"}
+    assert "does not cover 4 tensors" in converter.verification.notes[0]
+    assert torch.equal(converter.state_dict()["spare.weight"], source.spare.weight)
+    converter.rules += "\nbody | scale 2"
+    assert not converter.verification.ok
+
+
+def test_agreement_on_the_example_alone_is_no_proof():
+    example = torch.randn(3, 4)
+    source = trained(nn.Sequential(nn.Linear(4, 4)))
+    target = nn.Sequential(Lambda(lambda x: x if torch.equal(x, example) else -x), nn.Linear(4, 4))
+    assert not cw.port(source, target, example).verification
+
+
+def test_an_example_of_one_value_proves_nothing_by_itself():
+    source = trained(nn.Sequential(nn.Flatten(), nn.Linear(6, 4)))
+    target = nn.Sequential(Lambda(lambda x: x.mT), nn.Flatten(), nn.Linear(6, 4))
+    assert_ports(source, target, lambda seed: noise(5, 2, 3)(seed) if seed else torch.ones(5, 2, 3))
+    plain = nn.Sequential(nn.Flatten(), nn.Linear(6, 4))
+    report = cw.port(source, plain, torch.ones(5, 2, 3), target_inputs=torch.ones(5, 3, 2)).verification
+    assert not report and "varied inputs" in report.notes[0]
+
+
+def test_unrelated_models_are_not_proven():
+    converter = cw.port(nn.Linear(4, 3), nn.Sequential(nn.Conv1d(2, 5, 2)), torch.randn(3, 2, 4))
+    assert not converter.verification and converter.verification._repr_html_()
+    with pytest.raises(cw.CheckpointError, match="cannot be run"):
+        cw.port({"weight": torch.ones(2)}, nn.Linear(4, 3), torch.randn(3, 4))
+
+
+def test_both_models_are_left_as_they_were_even_when_cancelled():
+    models = trained(Decoder(qkv="heads")).train(), Decoder(is_tied=True)
+    before, seen = copy.deepcopy(models), []
+
+    def cancel(done, total):
+        seen.append(done / total)
+        if done > total / 2:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        port_rules(cw.Converter(*models).as_plan(), Models(*models, tokens(0)), progress=cancel)
+    assert len(set(seen)) > 5 and seen == sorted(seen)
+    assert "ties it to words.weight" in cw.port(*models, tokens(0)).verification.notes[0]
+    for model, original in zip(models, before, strict=True):
+        torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
+        assert all(layer.training and not layer._forward_hooks for layer in model.modules())
+
+
+def test_the_time_limit_ends_the_search():
+    report = cw.port(trained(Decoder(qkv="heads")), Decoder(), tokens(0), time_limit=0).verification
+    assert not report and "time limit" in report.notes[0]
+
+
+def test_half_precision_and_a_meta_target_port():
+    with torch.device("meta"):
+        target = Decoder()
+    assert cw.port(trained(Decoder(qkv="heads")).bfloat16(), Decoder().bfloat16(), tokens(0)).verification.ok
+    assert cw.port(trained(Decoder(qkv="heads")), target, tokens(0)).verification.ok and target.head.weight.is_meta
