@@ -113,10 +113,6 @@ class FoldedRow(Description):
     def sources(self, at: Positions = _ALL) -> list[tuple[str, ...]]:
         return self._table.sources(self._members[at])
 
-    def records(self, at: Positions = _ALL) -> list[TensorRecord]:
-        """The lazy tensors. A row that is missing or an error has none."""
-        return [] if self.status in ("missing", "error") else self._table.records(self._members[at])
-
     def members(self, at: Positions = _ALL) -> list[Row]:
         members = zip(self.keys(at), self.sources(at), np.arange(self.count)[at].tolist(), strict=True)
         shared = {name: getattr(self, name) for name in Description.__annotations__}
