@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
 from ckpt_widgets.core.errors import CheckpointError
@@ -66,7 +65,7 @@ def locate(source: str | bytes | os.PathLike[str]) -> Location:
 
 def _open_file(location: Location, typed: Any, join: Join | None) -> Contents:
     def notice() -> str:
-        return "" if location.is_remote else unfinished_commit(Path(str(location.parent)))
+        return "" if location.is_remote else unfinished_commit(str(location.parent))
 
     try:
         if not location.is_file():

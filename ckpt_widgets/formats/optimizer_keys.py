@@ -31,7 +31,7 @@ def part_optimizer(contents: Contents) -> None:
     """Move the optimizer entries that sit among flat keys to a group of their own."""
     weights = contents.weights
     text = "\0".join(weights)
-    if "exp_avg" not in text and "momentum_buffer" not in text and "square_avg" not in text:
+    if "_avg" not in text and "momentum_" not in text:
         return
     homes = {key: home for key in weights if (home := _home(key, weights))}
     groups = {group for key, (group, _) in homes.items() if _MOMENT.search(key)}

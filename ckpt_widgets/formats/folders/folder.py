@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from contextlib import suppress
-from pathlib import Path
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.keys import natural_order
@@ -32,7 +31,7 @@ class NoWeightsError(CheckpointError):
 
 
 def open_folder(folder: Location, join: ranks.Join | None = None, depth: int = 0) -> Contents:
-    notice = "" if folder.is_remote else unfinished_commit(Path(str(folder)))
+    notice = "" if folder.is_remote else unfinished_commit(str(folder))
     try:
         contents = _open_files_of(folder, join, depth)
     except CheckpointError as error:

@@ -14,22 +14,31 @@ _MAX_NAME_BYTES = 240
 
 def staging_places(path: Path) -> tuple[Path, Path]:
     """The staging folder for a destination: beside it, or inside it where a rename cannot come from beside."""
-    encoded = os.fsencode(path.name)
-    name = f".{hashlib.sha256(encoded).hexdigest() if len(encoded) > _MAX_NAME_BYTES else path.name}.partial"
+    name = _staging_name(path.name)
     return path.parent / name, path / name
 
 
-def unfinished_commit(folder: Path) -> str:
+def _staging_name(name: str) -> str:
+    encoded = os.fsencode(name)
+    return f".{hashlib.sha256(encoded).hexdigest() if len(encoded) > _MAX_NAME_BYTES else name}.partial"
+
+
+def unfinished_commit(folder: str | Path) -> str:
     """What to say of a folder whose files an export has only partly replaced; empty if there is nothing to say."""
-    folder = Path(os.path.realpath(folder))
-    # An export to a file name stages inside the folder, under that name. A pipeline's part is moved with its parent.
-    stagings = [(folder, staging_places(folder)[0]), *((folder.parent, each) for each in staging_places(folder.parent))]
-    with suppress(OSError):
-        stagings += [(folder, folder / name) for name in os.listdir(folder) if name.endswith(".partial")]
+    # Every opening asks this, and strings cost a fraction of what `Path` does.
+    real = os.path.realpath(folder)
+    parent, name = os.path.split(real)
+    above, parent_name = os.path.split(parent)
+    stagings = [(real, os.path.join(parent, _staging_name(name)))]
+    # A pipeline's part is moved with its parent.
+    stagings += [(parent, os.path.join(place, _staging_name(parent_name))) for place in (above, parent)]
+    with suppress(OSError):  # an export to a file name stages inside the folder, under that name
+        stagings += [(real, os.path.join(real, each)) for each in os.listdir(real) if each.endswith(".partial")]
     for destination, staging in stagings:
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            if os.path.exists(staging / JOURNAL) and (notice := _notice(destination, staging)):
-                return notice
+        if os.access(os.path.join(staging, JOURNAL), os.F_OK):
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                if notice := _notice(Path(destination), Path(staging)):
+                    return notice
     return ""
 
 
