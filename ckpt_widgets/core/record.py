@@ -78,6 +78,8 @@ class TensorRecord(msgspec.Struct, frozen=True, gc=False):
         for axis, each in enumerate(index):
             start, stop, _ = each.indices(shape[axis])
             shape[axis], offset = max(stop - start, 0), offset + start * stride[axis]
+        if tuple(shape) == self.shape:
+            return self
         return replace(self, shape=tuple(shape), stride=stride, offset=offset, encoding=None)
 
     def unflatten(self, axis: int, sizes: Shape) -> "TensorRecord":

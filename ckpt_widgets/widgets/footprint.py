@@ -135,6 +135,6 @@ class Footprint(View):
             warnings.warn(message.strip(), CheckpointWarning, stacklevel=2)
         with self._scope.batch():
             if self.checkpoint is checkpoint:
-                self._panel.scheme = scheme
+                self._panel.set_trait("scheme", scheme)
                 self._panel.remember(measurement)
         return measurement.table[["rel_l2", "nbytes"]].copy()

@@ -62,7 +62,7 @@ def tiny_blocks():
         patch.setattr(blocks, "BLOCK_ELEMENTS", 16)
         patch.setattr(blocks, "STRIP_BYTES", 256)
         patch.setattr(base, "STRIP_BYTES", 256)
-        patch.setattr(base, "_WORTH_A_THREAD", 0)
+        patch.setattr(base, "_WORTH_A_THREAD", 32)
         patch.setattr(streaming, "_CHUNK_BYTES", 64)
         yield
 

@@ -200,13 +200,16 @@ class _BlockReader(Reader):
         itemsize, end = ITEMSIZE[blob.dtype], position + len(buffer)
         if end > blob.size:
             raise CheckpointError(f"{blob.name or 'A tensor'} holds fewer bytes than its shape needs. Get it again.")
+        if 0 < len(buffer) == blob.size <= BLOCK_ELEMENTS:  # all of a small tensor, of which there may be very many
+            self._fill(tuple([slice(0, size) for size in blob.shape]), wanted)
+            return
         for span in blob.spans(position // itemsize, -(-end // itemsize)):
             start, stop = span.start * itemsize, span.stop * itemsize
             low, high = max(start, position), min(stop, end)
             place = wanted[low - position : high - position]
             if not self._held_span.start <= span.start < span.stop <= self._held_span.stop:
                 if (low, high) == (start, stop):
-                    self._fill(span, place)
+                    self._fill(blob.index_of(span), place)
                     continue
                 self._hold(span, stop - start)
             origin = self._held_span.start * itemsize
@@ -216,11 +219,11 @@ class _BlockReader(Reader):
         self._held_span = Span(0, 0)
         if self.held.size < nbytes:
             self.held = np.empty(nbytes, np.uint8)
-        self._fill(span, self.held[:nbytes])
+        self._fill(self._blob.index_of(span), self.held[:nbytes])
         self._held_span = span
 
-    def _fill(self, span: Span, place: np.ndarray) -> None:
-        blob, index = self._blob, self._blob.index_of(span)
+    def _fill(self, index: Index, place: np.ndarray) -> None:
+        blob = self._blob
         out = place.view(NUMPY[blob.dtype]).reshape([each.stop - each.start for each in index])
         in_use = self.readers.scratch_in_use
         try:
@@ -249,12 +252,12 @@ class Readers:
         """Fill `out`, which has the record's shape and dtype and may be strided."""
         if out.size:
             in_use = self.scratch_in_use
-            gather(record, self.reader(record), out, self._one_scratch(in_use))
+            gather(record, self._reader(record), out, self._one_scratch(in_use))
             self.scratch_in_use = in_use
 
-    def reader(self, record: TensorRecord) -> Reader:
+    def _reader(self, record: TensorRecord) -> Reader:
         blob = record.blob
-        if blob in self._open:
+        if blob is not None and blob in self._open:
             self._open.move_to_end(blob)
             return self._open[blob]
         blob = check_readable(record)
@@ -272,14 +275,13 @@ class Readers:
             self._scratch[number] = np.empty(nbytes, np.uint8)
         return self._scratch[number][:nbytes]
 
-    def turn_to(self, record: TensorRecord) -> Reader:
-        """The record's reader, once all that it does not read is closed."""
+    def turn_to(self, record: TensorRecord) -> None:
+        """Close all that the record does not read."""
         if record.blob is not self._current:
             self._current = record.blob
             needed = set(_below(record))
             for blob in [blob for blob in self._open if blob not in needed]:
                 self._open.pop(blob).close()
-        return self.reader(record)
 
     def close(self) -> None:
         while self._open:

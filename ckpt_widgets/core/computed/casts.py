@@ -13,7 +13,7 @@ from ckpt_widgets.core.values import iter_blocks
 
 Fill = Callable[[np.ndarray, np.ndarray], None]  # from a flat block of values, fills a flat block of results
 
-_PROBE_BYTES = 2**16
+_PROBE_ELEMENTS, _PROBE_BYTES = 16, 2**16
 # Spares `wiped_out` a second reading. It is kept apart from the mappings, whose pickles must not change.
 _SEEN_TO_VARY: "WeakSet[_Mapping]" = WeakSet()
 
@@ -36,7 +36,7 @@ class _Mapping:
     def __call__(self, block: Block, source: TensorRecord) -> None:
         out = block.out.reshape(-1)
         self.fill(block.read(source, block.index).reshape(-1), out)
-        if self not in _SEEN_TO_VARY and _differs(out[:16], out[:1]):
+        if self not in _SEEN_TO_VARY and _differs(out[:_PROBE_ELEMENTS], out[:1]):
             _SEEN_TO_VARY.add(self)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
-import numpy as np
 from msgspec.structs import replace
 
 from ckpt_widgets.core.computed.blocks import Block, block_record, in_c_order
@@ -29,9 +28,7 @@ def assembled(parts: Sequence[TensorRecord], corners: Sequence[Shape], shape: Sh
 
     The parts have one dtype and as many axes as `shape`. They lie within it and do not overlap.
     """
-    lows = np.array(corners, np.int64).reshape(len(parts), len(shape))
-    highs = lows + np.array([part.shape for part in parts], np.int64).reshape(lows.shape)
-    return block_record(partial(_assemble, lows, highs), parts[0].dtype, shape, parts, whole_axes=0, file=file)
+    return block_record(partial(_assemble, corners), parts[0].dtype, shape, parts, whole_axes=0, file=file)
 
 
 def concatenated(parts: Sequence[TensorRecord], axis: int, groups: int = 1, *, file: str = "") -> TensorRecord:
@@ -52,14 +49,19 @@ def stacked(parts: Sequence[TensorRecord]) -> TensorRecord:
     return concatenated([reshaped(part, (1, *part.shape)) for part in parts], 0)
 
 
-def _assemble(lows: np.ndarray, highs: np.ndarray, block: Block, *parts: TensorRecord) -> None:
-    origin = np.array([each.start for each in block.index], np.int64)
-    starts, stops = np.maximum(lows, origin), np.minimum(highs, origin + np.array(block.out.shape, np.int64))
-    counts = np.maximum(stops - starts, 0).prod(axis=1)
-    if counts.sum() < block.out.size:
+def _assemble(corners: Sequence[Shape], block: Block, *parts: TensorRecord) -> None:
+    overlaps = []
+    for part, corner in zip(parts, corners, strict=True):
+        in_part, in_block = [], []
+        for wanted, low, size in zip(block.index, corner, part.shape, strict=True):
+            start, stop = max(wanted.start, low), min(wanted.stop, low + size)
+            if start >= stop:
+                break
+            in_part.append(slice(start - low, stop - low))
+            in_block.append(slice(start - wanted.start, stop - wanted.start))
+        else:
+            overlaps.append((part.box(tuple(in_part)), block.out[tuple(in_block)] if in_block else block.out))
+    if sum(place.size for _, place in overlaps) < block.out.size:
         as_bytes(block.out)[:] = 0
-    for number in np.flatnonzero(counts).tolist():
-        start, stop, low = starts[number], stops[number], lows[number]
-        in_part = tuple(map(slice, (start - low).tolist(), (stop - low).tolist()))
-        in_block = tuple(map(slice, (start - origin).tolist(), (stop - origin).tolist()))
-        block.read(parts[number], in_part, block.out[(*in_block, ...)])
+    for view, place in overlaps:
+        block.read(view, out=place)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckpt_widgets.core.computed.blocks import BlockBlob, Readers
-from ckpt_widgets.core.dtypes import ITEMSIZE
+from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.tasks import thread_count
 
@@ -20,9 +20,9 @@ _MOST_QUEUED = 256
 
 
 class Chunk(NamedTuple):
-    """A range of a blob."""
+    """A range of a blob, as a record of bytes, or all of a small tensor."""
 
-    record: TensorRecord  # of bytes
+    record: TensorRecord
     memory: int = 0  # what computing it on another thread holds; 0 to read it on the caller's thread, in its turn
 
 
@@ -53,7 +53,7 @@ class Stream:
     """For one caller. It keeps its threads, buffers and open files until `close`."""
 
     def __init__(self) -> None:
-        self._own = Readers()
+        self._own, self._own_buffer = Readers(), np.empty(0, np.uint8)
         self._idle: list[Readers] = []
         self._spare: list[np.ndarray] = []
         self._pool: ThreadPoolExecutor | None = None
@@ -64,6 +64,9 @@ class Stream:
         queue: deque[_Started] = deque()
         memory = running = 0
         for chunk in chunks:
+            if not queue and not chunk.memory:
+                yield self._read_here(chunk.record)
+                continue
             while queue and (
                 not running
                 or running > self._threads + 2
@@ -95,12 +98,17 @@ class Stream:
 
     def _finish(self, started: _Started) -> Iterator[memoryview]:
         record = started.chunk.record
-        if started.filled:
-            buffer = started.filled.result()
-        else:
-            buffer = _fill(self._own, record, self._buffer(record.nbytes, MEMORY_BYTES))
+        if started.filled is None:
+            yield self._read_here(record)
+            return
+        buffer = started.filled.result()
         yield buffer[: record.nbytes].data
         self._spare.append(buffer)
+
+    def _read_here(self, record: TensorRecord) -> memoryview:
+        if self._own_buffer.size < record.nbytes:
+            self._own_buffer = np.empty(record.nbytes, np.uint8)
+        return _fill(self._own, record, self._own_buffer)[: record.nbytes].data
 
     def _fill_on_a_thread(self, chunk: Chunk, buffer: np.ndarray) -> np.ndarray:
         if chunk.memory > THREAD_BYTES:  # a large block needs the memory that idle threads hold
@@ -132,5 +140,6 @@ class Stream:
 
 
 def _fill(readers: Readers, record: TensorRecord, buffer: np.ndarray) -> np.ndarray:
-    readers.turn_to(record).read_into(record.position, buffer[: record.nbytes].data)
+    readers.turn_to(record)
+    readers.read(record, buffer[: record.nbytes].view(NUMPY[record.dtype]).reshape(record.shape))
     return buffer

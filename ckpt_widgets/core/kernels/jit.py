@@ -25,7 +25,7 @@ F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 _COMPILING = threading.Lock()  # LLVM is not safe on two threads at once
 
 
-class Code(ir.IRBuilder):  # type: ignore[misc]
+class Code(ir.IRBuilder):
     """The body of one function. Addresses are plain 64-bit integers."""
 
     def variable(self, initial: Value) -> Value:

@@ -83,9 +83,8 @@ def compare_rows(a: np.ndarray, b: np.ndarray, before: np.ndarray = _NOTHING) ->
         return out
     if not width:
         return np.tile(_NOTHING, (height, 1))
-    out = _compiled_figures(a, b, before)
-    if out is None:
-        out = _plain_figures(a, b)
+    compiled = _compiled_figures(a, b, before)
+    out = _plain_figures(a, b) if compiled is None else compiled
     out[:, ROUNDED] = _roundings(a, b, int(before[ROUNDED]))
     out[out[:, FACTOR_LOW] > out[:, FACTOR_HIGH], GREW : SHRANK + 1] = 1
     return out

@@ -16,6 +16,7 @@ from ckpt_widgets.core.computed.streaming import MEMORY_BYTES, THREAD_BYTES, Chu
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.tasks import thread_count
+from ckpt_widgets.core.values import check_readable
 from ckpt_widgets.formats.files.archive import MemberBlob
 from ckpt_widgets.formats.files.derived_blobs import DecodedBlob, JoinedBlob
 from ckpt_widgets.formats.files.location import FileBlob
@@ -56,9 +57,12 @@ class Sink:
 
     def _chunks(self, records: Iterable[TensorRecord], position: int) -> Iterator[Chunk]:
         for record in records:
-            if record.numel:
+            if (size := record.nbytes) >= _WORTH_A_THREAD:
+                check_readable(record)
                 yield from _cut(in_c_order(self._local_copy(record) if _needs_copy(record) else record), position)
-                position += record.nbytes
+            elif size:
+                yield Chunk(record)
+            position += size
 
     def _local_copy(self, record: TensorRecord) -> TensorRecord:
         """The same tensor, in a temporary file beside the output."""
@@ -100,7 +104,7 @@ def _cut(record: TensorRecord, position: int) -> Iterator[Chunk]:
     """A contiguous record that will be written at `position`."""
     blob, done = record.blob, 0
     if isinstance(blob, BlockBlob):
-        yield from computed_chunks(record, ahead=record.nbytes >= _WORTH_A_THREAD and _reads_anywhere(blob))
+        yield from computed_chunks(record, ahead=_reads_anywhere(blob))
         return
     step = _CACHED_BLOCK_BYTES if isinstance(blob, FileBlob) else _BLOCK_BYTES
     while done < record.nbytes:
