@@ -16,7 +16,7 @@ ALONE = [
     *("transpose", "permute 1 0", "reshape -1 5", "squeeze", "unsqueeze 1", "slice 1 1:4", "pad 1 8", "flip 0 -1"),
     *("rope_to_halves 2", "rope_to_pairs 2", "cast float64", "scale -2", "add 1", "reorder 0 1 0 groups=2"),
     *("prepend 0 2", "zeros 8", "lengths 0", "grow 0 15", "channels 1 1", "resize_grid 1 3x3 tokens=1"),
-    *("quantize int4", "drop", "call negate"),
+    *("quantize int4", "drop", "call negate", "identity 4 4 3 3"),
 ]
 EXAMPLES = {op.split()[0]: f"a.weight | {op}" for op in ALONE} | {
     "split": "a -> {x,y} | split 0 8 4 groups=2",
@@ -35,7 +35,7 @@ EXAMPLES = {op.split()[0]: f"a.weight | {op}" for op in ALONE} | {
 }
 WITHOUT_INVERSE = {
     *("slice", "add", "zeros", "lengths", "channels", "resize_grid", "quantize", "drop", "call", "dequantize"),
-    *("sum", "multiply", "fold_norm", "fold_norm_bias", "weight_norm"),
+    *("sum", "multiply", "fold_norm", "fold_norm_bias", "weight_norm", "identity"),
 }
 
 

@@ -12,7 +12,7 @@ OPS: dict[str, type[Op]] = {
         *(layout.Transpose, layout.Permute, layout.Reshape, layout.Squeeze, layout.Unsqueeze, layout.Slice, layout.Pad),
         *(parts.Split, parts.Concat, parts.Interleave, parts.Deinterleave, parts.Stack, parts.Unstack),
         *(layout.RopeToHalves, layout.RopeToPairs, numeric.Cast, numeric.Scale, numeric.Add),
-        *(ordering.Flip, ordering.Reorder, ordering.Prepend, ordering.Zeros),
+        *(ordering.Flip, ordering.Reorder, ordering.Prepend, ordering.Zeros, ordering.Identity),
         *(folding.Sum, folding.Multiply, folding.FoldNorm, folding.FoldNormBias, folding.WeightNorm, folding.Lengths),
         *(adapting.Grow, adapting.Channels, adapting.ResizeGrid),
         *(quantize.Quantize, base.Dequantize, base.Copy, base.Drop, base.Call),
