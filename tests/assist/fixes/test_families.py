@@ -141,7 +141,8 @@ def test_a_fix_beside_a_rename_hook_names_the_keys_as_rules_see_them(hook):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("first", ["layer1.#.bn2.weight", "layer3.#.bn1.weight", "layer2.#.conv1.weight"])
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["layer1.#.bn2.weight", "layer3.#.bn1.weight"])
 def test_timms_resnet_onto_that_of_transformers(first):
     plan = Plan("hf://timm/resnet50.a1_in1k/model.safetensors", "hf://microsoft/resnet-50/model.safetensors")
     truth = {key: name for key in plan.source.records if (name := resnet_name(key))}

@@ -9,7 +9,7 @@ from benchmarks.pairs.fused_projections import fused_pairs
 from benchmarks.pairs.scoring import Summary, by_structure, by_values
 from benchmarks.pairs.timm_ports import timm_pairs
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.slow]
 
 
 @pytest.mark.parametrize("pairs", [diffusers_pairs, timm_pairs, fused_pairs])

@@ -132,12 +132,14 @@ def test_the_order_of_calls_settles_what_names_cannot():
     assert torch.equal(target(inputs), source(inputs))
 
 
+@pytest.mark.slow
 def test_layer_types_settle_a_square_weight_with_no_sibling():
     conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
     converter = cw.Converter(Chain(proj=conv1d(4, 4)), Chain(proj=nn.Linear(4, 4)))
     assert converter.suggest(example_inputs=(torch.randn(2, 4),)).endswith("| transpose\n")
 
 
+@pytest.mark.slow
 def test_torch_onto_paddle_by_running_both():
     paddle = pytest.importorskip("paddle")
     source = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()

@@ -22,7 +22,7 @@ from ckpt_widgets.assist.suggest.structure.scoring import (
 from ckpt_widgets.assist.suggest.structure.series import CUT, IN_ORDER, NESTED, Series, is_staged
 from ckpt_widgets.assist.suggest.structure.sides import Side
 from ckpt_widgets.core.keys import is_number, natural_order
-from ckpt_widgets.model.meanings import ROLES
+from ckpt_widgets.model.meanings import ROLES, VAGUE
 
 # The weights were tuned on benchmarks/pairs. Equal names score 1.
 # How much it counts that two siblings stand in the same order on both sides, by what tells their order.
@@ -38,7 +38,6 @@ _OF_SHAPES, _OF_NAMES, _OF_NEIGHBOURS, _LOST_TO_DOUBT = 0.75, 0.12, 0.1, 0.35
 _NO_FIT, _TINY = -100.0, 1e-3
 
 _CLEAR_MAJORITY = 0.3
-_VAGUE = {"block", "linear", "model", "self"}
 _MOST_CUTS = 2
 _MOST_RIVALS = 16
 _MOST_ROUNDS = 4
@@ -248,7 +247,7 @@ class _Review:
         if not is_alike and not self._cut_up.isdisjoint((source.template, target.template)):
             return "other layers of this name fit only here and there"
         is_placed = self._is_complete and self._near[at, at] > _LIKE_NEIGHBOURS and "." in source.label + target.label
-        ours, theirs = source.meaning.ideas - _VAGUE, target.meaning.ideas - _VAGUE
+        ours, theirs = source.meaning.ideas - VAGUE, target.meaning.ideas - VAGUE
         is_unlike = likeness < UNLIKE_NAMES or (source.count == 1 and ours and theirs and ours.isdisjoint(theirs))
         if is_unlike and not (used_calls or is_placed):
             return "the shapes fit, but the names are not alike"
