@@ -44,8 +44,11 @@ def open_source(source: Any, join: Join | None = None, *, keep_ema: bool = False
     else:
         contents = _open_file(location, source, join)
     if not keep_ema and not is_module(source):  # a module's keys are all needed to load it
-        part_optimizer(contents)
-        part_ema(contents)
+        keys = "\0".join(contents.weights)  # searched as one text, which is much faster than key by key
+        if "_avg" in keys or "momentum_" in keys:
+            part_optimizer(contents)
+        if "ema" in keys:
+            part_ema(contents)
     return contents
 
 

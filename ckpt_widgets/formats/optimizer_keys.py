@@ -30,9 +30,6 @@ def is_optimizer_state(tensors: Tensors, group: str) -> bool:
 def part_optimizer(contents: Contents) -> None:
     """Move the optimizer entries that sit among flat keys to a group of their own."""
     weights = contents.weights
-    text = "\0".join(weights)
-    if "_avg" not in text and "momentum_" not in text:
-        return
     homes = {key: home for key in weights if (home := _home(key, weights))}
     groups = {group for key, (group, _) in homes.items() if _MOMENT.search(key)}
     homes = {key: home for key, home in homes.items() if home[0] in groups}
