@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckpt_widgets as cw
-from ckpt_widgets.core import dtypes, keys, values
+from ckpt_widgets.core import dtypes, values
+from ckpt_widgets.model import templates
 
 
 @st.composite
@@ -39,4 +40,4 @@ def test_every_bit_pattern_survives_a_transposed_read(name):
 
 @given(st.lists(st.text("ab01.\n", max_size=8), max_size=6))
 def test_folding_many_keys_equals_folding_each(names):
-    assert keys.fold_all(names) == [keys.fold(name) for name in names]
+    assert templates.fold_all(names) == [templates.fold(name) for name in names]
