@@ -256,4 +256,4 @@ def test_an_optimizers_entries_show_their_parameters(notebook, tmp_path):
     expect(widget.locator(".tree-parameter").last).to_have_text("head.weight")
     row(widget, "exp_avg_sq").click()
     expect(widget.get_by_label("Inspector", exact=True)).to_contain_text("Parameterhead.weight")
-    assert notebook.value("'2.exp_avg' in w.selection.index")
+    assert notebook.value("'state.2.exp_avg' in w.selection.index")

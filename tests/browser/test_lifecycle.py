@@ -59,7 +59,7 @@ def test_a_reload_keeps_the_view_and_a_dead_kernel_is_said(fresh_notebook):
     expect(widget.get_by_role("searchbox")).to_have_value("layers.7")
     expect(widget.get_by_role("row")).to_have_count(5)
     row(widget, "norm.weight").click()
-    expect_selected(widget, 1)
+    expect(widget.get_by_label("Inspector", exact=True)).to_contain_text("layers.7.norm.weight")
 
     fresh_notebook.run("import os, threading; threading.Timer(0.5, os._exit, [1]).start()")
     expect(widget).to_contain_text("The kernel has stopped")
