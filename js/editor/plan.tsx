@@ -159,7 +159,7 @@ function Coverage() {
   const { coverage, counts } = screen;
   const [filled, total] = coverage;
   const share = (count: number) => ({ width: `${(100 * count) / (total || 1)}%` });
-  const isProven = screen.proof.state === "proven";
+  const proven = Math.min(screen.proof.proven, filled);
   const text = `${formatInteger(filled)} of ${counted(total, "target key")} filled`;
   return (
     <div class="row">
@@ -172,12 +172,14 @@ function Coverage() {
         aria-valuemax={total}
         aria-valuetext={text}
       >
-        <span class={isProven ? "proven" : "filled"} style={share(filled)} />
+        <span class="proven" style={share(proven)} />
+        <span class="filled" style={share(filled - proven)} />
         <span class="faulty" style={share(total - filled - counts.missing)} />
       </div>
       {screen.mistakes.length > 0 && <Badge tone="warning">last good plan</Badge>}
       {session.outlook.preview && <Badge tone="info">preview</Badge>}
-      <b class={isProven ? "text-ok" : ""}>{text}</b>
+      <b>{text}</b>
+      {proven > 0 && <b class="text-ok">{formatInteger(proven)} proven</b>}
     </div>
   );
 }

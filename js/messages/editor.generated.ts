@@ -190,6 +190,7 @@ export interface Proof {
   verdict: string;
   cause: string;
   offer: string;
+  proven: number;
   first_divergence: number;
 }
 

@@ -50,6 +50,7 @@ def test_verify_proves_the_rows_that_ran_until_an_edit(show, notebook):
     expect(proof_of(editor)).to_contain_text("Proven.")
     expect(editor.rows.filter(has_text="two.weight")).to_contain_text("proven")
     expect(editor.rows.filter(has_text="spare.weight")).to_contain_text("fits")
+    expect(editor.widget.get_by_text("6 proven", exact=True)).to_be_visible()
     expect(editor.warnings.locator(".badge")).to_have_text("proven")
     assert notebook.accessibility_violations() == []
 

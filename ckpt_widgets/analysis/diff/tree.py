@@ -93,7 +93,7 @@ class DiffTree:
         start, stop = (bisect_left(self._sorted_keys, bound) for bound in (path, f"{path[:-1]}/"))
         rows = self._order[start:stop]
         tally = np.bincount(self._codes[rows], minlength=len(VERDICTS)).tolist()
-        counts = {verdict: count for verdict, count in zip(VERDICTS, tally, strict=True) if count}
+        counts: dict[str, int] = {verdict: count for verdict, count in zip(VERDICTS, tally, strict=True) if count}
         measured = self._figures[rows][~np.isnan(self._figures[rows]).any(axis=1)]
         if not len(measured):
             return ModuleDiff(counts, False, None, None)

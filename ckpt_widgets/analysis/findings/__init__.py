@@ -76,7 +76,7 @@ def examine(
         rows = _of_optimizer(checkpoint, table, rows)
     rows += [Finding(CONFIG_FILE, "config", ERROR, each.message) for each in config_mismatches(checkpoint)]
     rows += [Finding(checkpoint.name, "absent", ERROR, gap) for gap in checkpoint.contents.gaps]
-    parameters = {}
+    parameters: dict[str, str] = {}
     for optimizer in optimizers_beside(checkpoint):
         on_stage("Scanning the optimizer")
         table, _, unread = _scan(optimizer, None, executor, progress)

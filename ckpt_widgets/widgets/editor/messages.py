@@ -86,6 +86,7 @@ class Proof:
     verdict: str = ""
     cause: str = ""  # where the weights are right and the code differs
     offer: str = ""  # a whole rule text that the run came up with
+    proven: int = 0  # the target keys that it covers
     first_divergence: int = 0  # its place among the layers
 
 

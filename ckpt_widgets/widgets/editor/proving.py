@@ -78,9 +78,11 @@ class Prover:
         if is_current and same_mapping(self._run.plan, plan):
             self._was_shown = True
             if report.ok:
-                return Proof("proven", can_run, report.notes[0])
+                return Proof("proven", can_run, report.notes[0], proven=len(report.proven_keys))
             first = int((report.frame["status"] == "diverges").to_numpy().argmax()) if len(report.frame) else 0
-            return Proof("failed", can_run, report.notes[0], report.cause or "", report.proposal or "", first)
+            return Proof(
+                "failed", can_run, report.notes[0], report.cause or "", report.proposal or "", first_divergence=first
+            )
         if self._run.ported_from and not self._was_shown:
             return Proof("offered", can_run, report.notes[0], offer=report.rules)
         return Proof("stale", can_run)
