@@ -9,7 +9,7 @@ import pandas as pd
 import traitlets
 
 from ckpt_widgets.analysis.diff import FAILURES, UNCHANGED, VERDICTS, Verdict, diff, summarize_diff, verdicts_of
-from ckpt_widgets.analysis.diff.tree import DiffTree, Node
+from ckpt_widgets.analysis.diff.tree import DiffTree, ModuleDiff, Node
 from ckpt_widgets.analysis.search import match_keys
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.core.tasks import Progress
@@ -43,16 +43,12 @@ class TensorRow(TypedDict):
     dtype_b: str | None
 
 
-@dataclass
-class ModuleRow:
+@dataclass(frozen=True)
+class ModuleRow(ModuleDiff):
     path: str
     name: str
     level: int
     is_open: bool
-    counts: dict[str, int]
-    is_frozen: bool
-    max_abs: float | None
-    rel_l2: float | None
 
 
 @dataclass
@@ -262,7 +258,8 @@ def _with_failures(frame: pd.DataFrame, plan: Plan) -> pd.DataFrame:
 
 def _tree_row(frame: pd.DataFrame, tree: DiffTree, node: Node, opened: set[str]) -> TensorRow | ModuleRow:
     if not node.is_tensor:
-        return ModuleRow(node.path, node.name, node.level, node.path in opened, **vars(tree.module(node.path)))
+        figures = vars(tree.module(node.path))
+        return ModuleRow(**figures, path=node.path, name=node.name, level=node.level, is_open=node.path in opened)
     row = frame.iloc[node.rows[0]]
     fields: Any = {name: row[name] for name in TensorRow.__annotations__} | {"name": node.name, "level": node.level}
     return fields

@@ -12,6 +12,8 @@ from ckpt_widgets.export.report import needs_a_look
 from ckpt_widgets.widgets.base.options import name_controls
 from ckpt_widgets.widgets.editor.messages import Exported
 
+_NOT_REPEATED = ("executor", "progress", "overwrite")  # they change nothing that is written
+
 
 class ExportForm:
     def __init__(self) -> None:
@@ -20,10 +22,8 @@ class ExportForm:
         self._written: set[Path] = set()
 
     def choose(self, path: str | os.PathLike[str], options: dict[str, Any]) -> None:
-        """An executor or a progress callback changes nothing that is written, so it is not kept."""
         self.path = os.fspath(path)
-        self.options = {name: value for name, value in options.items() if name not in ("executor", "progress")}
-        self.options.pop("overwrite", None)
+        self.options = {name: value for name, value in options.items() if name not in _NOT_REPEATED}
 
     def repeating(self) -> dict[str, Any]:
         """The options for a cell. It may replace what this form wrote, and nothing else."""

@@ -72,8 +72,6 @@ class EditorPanel(Panel):
         self._file, self._form = RulesFile(), ExportForm()
         self._version = 0  # of the text
         self._sides: tuple[Side, Side | None] | None = None
-        self._suggested: Proposals | None = None
-        self._exported: Exported | None = None
         self._resolved: Plan | None = None  # the last plan whose hooks were run on values
         self.rules = self.read(rules) or converter.rules
         self._version = 0
@@ -199,15 +197,11 @@ class EditorPanel(Panel):
         from ckpt_widgets.assist.suggest import suggestions
 
         plan, base, inputs = self._snapshot().as_plan(), self.rules, self.prover.example_inputs
-
-        def keep(found: Proposals) -> None:
-            self._suggested = found
-
-        self.start_job("suggest", lambda _: Proposals(base, suggestions(plan, example_inputs=inputs)), keep)
+        self.start_job("suggest", lambda _: Proposals(base, suggestions(plan, example_inputs=inputs)))
 
     @answers
     def suggested(self) -> Proposals | None:
-        return self._suggested
+        return self._result_of("suggest")
 
     @answers
     def alternatives(self, line: int) -> Proposals:
@@ -262,17 +256,13 @@ class EditorPanel(Panel):
     def start_export(self, path: str, options: dict[str, str], overwrite: bool = False) -> None:
         converter, path = self._snapshot(), _typed_path(path)
         self._form.choose(path, options)
-        self._exported, stated = None, {**options, "overwrite": overwrite}
-
-        def keep(outcome: Exported) -> None:
-            self._exported = outcome
-
-        self.start_job("export", lambda progress: self._form.run(converter, path, stated, progress), keep)
+        stated = {**options, "overwrite": overwrite}
+        self.start_job("export", lambda progress: self._form.run(converter, path, stated, progress))
         self.changed()
 
     @answers
     def exported(self) -> Exported | None:
-        return self._exported
+        return self._result_of("export")
 
     @traitlets.observe("rules")
     def _rules_changed(self, _change: object) -> None:
@@ -296,9 +286,12 @@ class EditorPanel(Panel):
     def _replan(self) -> None:
         """The same text means something else now."""
         self.cancel_job("suggest")
-        self._suggested = None
         self.draft.write(self.rules)
         self.changed()
+
+    def _result_of(self, name: str) -> Any:
+        job = self.jobs.get(name)
+        return job.result if job and not job.is_cancelled else None
 
     def _snapshot(self) -> Converter:
         """The converter as it is now, which typing does not change."""

@@ -30,9 +30,9 @@ class _Speller:
             return f"Path({os.fspath(value)!r})"
         if isinstance(value, Checkpoint) and value.contents.files:
             return f"cw.Checkpoint({value.name!r}, group={value.group!r})"
-        if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
+        if (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
             return repr(str(value).removeprefix("torch."))
-        if isinstance(value, dict | list | tuple) and _is_plain(value):
+        if _is_plain(value):
             return repr(value)
         self.undefined.append(fallback)
         return fallback
