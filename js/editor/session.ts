@@ -8,6 +8,8 @@ export type List = "plan" | "source" | "target";
 /** How many lines of each list are fetched at a time. */
 export const LINES = { plan: 40, source: 120, target: 120 };
 
+const PAUSE_MS = 400;
+
 const firstSpan = (list: List): Span => ({ toggled: [], start: 0, stop: LINES[list] });
 
 function appended(text: string, lines: string): string {
@@ -48,6 +50,7 @@ export class Session {
   private seen: number;
   /** How deep in the undo history the text was read from its file. */
   private loadedAt = 0;
+  private pause?: number;
   private isUnsent = false;
   private isStale = false;
   private exchange: Promise<void> | null = null;
@@ -92,6 +95,7 @@ export class Session {
 
   look(change: Partial<Outlook>): void {
     this.outlook = { ...this.outlook, ...change };
+    clearTimeout(this.pause);
     this.isStale = true;
     this.settle();
     this.onChange();
@@ -163,6 +167,8 @@ export class Session {
     if (incoming !== null && screen.file?.is_saved) this.markLoaded();
     this.displaced = screen.displaced ?? this.displaced;
     this.screen = screen;
+    clearTimeout(this.pause);
+    if (screen.lacks_numbers) this.pause = setTimeout(() => this.look({}), PAUSE_MS);
     this.seen = screen.version;
     this.planned = typed ?? (incoming === null ? this.planned : this.box.text);
     if (!this.isUnsent) this.box.mark(screen);

@@ -27,14 +27,14 @@ export interface TensorRow {
 }
 
 export interface ModuleRow {
-  path: string;
-  name: string;
-  level: number;
-  is_open: boolean;
   counts: Record<string, number>;
   is_frozen: boolean;
   max_abs: number | null;
   rel_l2: number | null;
+  path: string;
+  name: string;
+  level: number;
+  is_open: boolean;
 }
 
 export interface DiffSummary {

@@ -125,6 +125,7 @@ export interface Screen {
   counts: Record<string, number>;
   coverage: [number, number];
   pending: number;
+  lacks_numbers: boolean;
   page: Page<PlanLine>;
   unexpected: Page<UnmatchedLine>;
   missing: Page<UnmatchedLine>;

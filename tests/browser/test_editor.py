@@ -100,6 +100,12 @@ def test_a_long_plan_is_fetched_as_it_scrolls(show):
     assert editor.rows.count() < 30
 
 
+def test_a_large_plan_tells_its_numbers_once_the_typing_pauses(show):
+    editor = show("{f'e.{i}.w': np.zeros(1) for i in range(600)}")
+    editor.type("e.{i} -> e.{i+1}")
+    expect(editor.rows.first).to_contain_text("0–599 → 1–600")
+
+
 def test_a_hook_that_raises_shows_its_traceback_on_its_row(show):
     hook = "def rename(key):\n    return {}['<b>no</b>'] if key.startswith('head') else key"
     editor = show("cw.Converter(source, target, source2target_rule=rename)", hook)

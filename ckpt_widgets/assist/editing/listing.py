@@ -28,6 +28,7 @@ class Filter:
     search: str = ""
     line: int = 0  # only the rows that this line touches
     selection: np.ndarray | None = None  # a mask over the source's keys
+    tells_numbers: bool = True  # which takes a pass over the keys of each row in view
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,10 @@ def list_rows(
         is_open = len(members) > 1 and _name(row) in unfolded
         if start <= total < stop:
             line = key_line(row.members(members[:1])[0], proven)
-            lines.append(_folded_line(line, row, members, is_open, proven) if len(members) > 1 else line)
+            if len(members) > 1:
+                numbers = row.numbers if wanted.tells_numbers and len(members) == row.count else ""
+                line = replace(_folded_line(line, row, members, proven), is_open=is_open, numbers=numbers)
+            lines.append(line)
         total += 1
         if is_open:
             in_view = row.members(members[max(start - total, 0) : max(stop - total, 0)])
@@ -112,7 +116,7 @@ def list_unmatched(
         for row, members in entries:
             is_open = len(members) > 1 and _name(row) in toggled
             if start <= total < stop:
-                lines.append(_entry(row, members, is_open))
+                lines.append(_entry(row, members, is_open, wanted))
             total += 1
             if is_open:
                 in_view = row.keys(members[max(start - total, 0) : max(stop - total, 0)])
@@ -142,7 +146,7 @@ def key_line(row: Row, proven: Set[str]) -> PlanLine:
     )
 
 
-def _folded_line(first: PlanLine, row: FoldedRow, members: np.ndarray, is_open: bool, proven: Set[str]) -> PlanLine:
+def _folded_line(first: PlanLine, row: FoldedRow, members: np.ndarray, proven: Set[str]) -> PlanLine:
     return replace(
         first,
         label=row.template,
@@ -151,16 +155,15 @@ def _folded_line(first: PlanLine, row: FoldedRow, members: np.ndarray, is_open: 
         is_proven=first.is_proven and all(key in proven for key in row.keys(members)),
         name=_name(row),
         count=len(members),
-        numbers=row.numbers if len(members) == row.count else f"{len(members):,} of {row.numbers}",
-        is_open=is_open,
     )
 
 
-def _entry(row: FoldedRow, members: np.ndarray, is_open: bool) -> UnmatchedLine:
-    first = _single(row, row.keys(members[:1])[0], "entry")
+def _entry(row: FoldedRow, members: np.ndarray, is_open: bool, wanted: Filter) -> UnmatchedLine:
+    is_whole = len(members) == row.count
+    first = _single(row, row.example if is_whole else row.keys(members[:1])[0], "entry")
     if len(members) == 1:
         return first
-    numbers = row.key_numbers if len(members) == row.count else ""
+    numbers = row.key_numbers if is_whole and wanted.tells_numbers else ""
     return replace(first, name=_name(row), label=row.template, count=len(members), is_open=is_open, numbers=numbers)
 
 

@@ -114,6 +114,7 @@ class Screen:
     counts: dict[str, int]
     coverage: tuple[int, int]
     pending: int
+    lacks_numbers: bool  # they come with the next screen that carries no typing
     page: Page[PlanLine]
     unexpected: Page[UnmatchedLine]
     missing: Page[UnmatchedLine]

@@ -44,6 +44,7 @@ from ckpt_widgets.widgets.editor.rules_file import RulesFile
 from ckpt_widgets.widgets.editor.script import as_python
 
 _MAX_NOTICES = 50
+_MOST_KEYS_TO_NUMBER_AT_ONCE = 500  # with more, the rows' numbers wait for a pause in the typing
 # js/editor/session.ts starts with the same.
 _FIRST_LOOK: Outlook = {
     "wanted": {"status": "", "search": "", "line": 0},
@@ -136,7 +137,9 @@ class EditorPanel(Panel):
             self.rules = typed
         own, shown = self._plan(), self._plan(outlook["preview"])
         self._sides = self._sides or describing.sides(own)
-        wanted = listing.Filter(**outlook["wanted"], selection=self.scope.mask() if self.scope.filters else None)
+        tells_numbers = typed is None or len(own.source) <= _MOST_KEYS_TO_NUMBER_AT_ONCE
+        selection = self.scope.mask() if self.scope.filters else None
+        wanted = listing.Filter(**outlook["wanted"], selection=selection, tells_numbers=tells_numbers)
 
         def unmatched(status: str, span: Span) -> Page[listing.UnmatchedLine]:
             total, lines = listing.list_unmatched(
@@ -162,6 +165,7 @@ class EditorPanel(Panel):
             counts=shown.counts,
             coverage=shown.coverage,
             pending=shown.pending,
+            lacks_numbers=not tells_numbers,
             page=Page(total, span["start"], lines),
             unexpected=unmatched("unexpected", outlook["source"]),
             missing=unmatched("missing", outlook["target"]),
