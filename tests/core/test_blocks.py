@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckpt_widgets.core.blobs import ArrayBlob, Blob
-from ckpt_widgets.core.computed import blocks, streaming
+from ckpt_widgets.core.computed import blocks, streaming, sums
 from ckpt_widgets.core.computed.blocks import block_record, in_c_order
 from ckpt_widgets.core.computed.casts import wiped_out
 from ckpt_widgets.core.computed.joins import assembled, concatenated, stacked
@@ -172,3 +172,12 @@ def test_a_cast_that_leaves_one_value_is_found_under_later_ops(is_read):
     if is_read:
         written(casts.values())
     assert wiped_out(casts) == ["small", "close", "eps", "joined"]
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((9,), 0), ((21, 5), 0), ((3, 7, 4), 1)])
+def test_a_mean_is_taken_over_every_band(shape, axis):
+    array = np.random.default_rng(0).integers(0, 99, shape).astype(np.float32)
+    with tiny_blocks(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sums, "BLOCK_ELEMENTS", 16)
+        found = read_array(sums.repeated_mean(record_of(array), axis, 6))
+    np.testing.assert_allclose(found, array.mean(axis, keepdims=True).repeat(6, axis), rtol=1e-6)
