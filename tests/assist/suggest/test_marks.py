@@ -154,6 +154,7 @@ def unpatterned(count, seed):
     }
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_keys_that_share_no_pattern(monkeypatch):
 
     monkeypatch.setattr(batches, "_MOST_FAMILIES", 15)
