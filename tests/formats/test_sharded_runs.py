@@ -106,3 +106,23 @@ def test_a_plain_split_of_what_was_joined_from_ranks_warns(tmp_path):
     assert "add groups=2" in cw.Converter(checkpoint, target, rule).warnings[0]
     converter = cw.Converter(checkpoint, target, f"{rule} groups=2")
     assert converter.warnings == [] and torch.equal(converter.state_dict()["gate.weight"], gate)
+
+
+@pytest.mark.slow
+def test_an_axis_that_two_mesh_dimensions_cut_is_joined_in_their_order(tmp_path):
+    import torch.distributed as dist
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.placement_types import _StridedShard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    placements = {"nested": [Shard(0), Shard(0)], "strided": [_StridedShard(0, split_factor=2), Shard(0)]}
+    whole = {key: torch.randn(8, 3) for key in placements}
+    for rank in range(4):
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=4)
+        try:
+            mesh = init_device_mesh("cpu", (2, 2))
+            state = {key: distribute_tensor(whole[key], mesh, placements[key], src_data_rank=None) for key in whole}
+            torch.save(state, tmp_path / f"rank_{rank}.pt")
+        finally:
+            dist.destroy_process_group()
+    assert_holds(cw.Checkpoint(tmp_path), whole)

@@ -92,3 +92,16 @@ def test_entries_among_flat_keys_are_a_group(tmp_path, entry):
     assert checkpoint.frame["params"].sum() == 8
     (group,) = optimizer_groups(checkpoint.contents)
     assert checkpoint.groups[group].frame["parameter"].tolist() == ["fc.weight"] * 2
+
+
+@pytest.mark.slow
+def test_paddle_s_moments_spell_their_parameter(tmp_path):
+    paddle = pytest.importorskip("paddle")
+    model = paddle.nn.Linear(2, 2)
+    optimizer = paddle.optimizer.Adam(parameters=model.parameters())
+    model(paddle.ones([1, 2])).sum().backward()
+    optimizer.step()
+    paddle.save(model.state_dict(), str(tmp_path / "model.pdparams"))
+    paddle.save(optimizer.state_dict(), str(tmp_path / "model.pdopt"))
+    column = cw.Checkpoint(tmp_path).groups["model.pdopt"].frame["parameter"]
+    assert len(column) and all(name == ("weight" if ".w_" in key else "bias") for key, name in column.items())

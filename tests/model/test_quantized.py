@@ -203,3 +203,10 @@ def test_any_part_of_a_stack_decodes_as_it_does_in_the_whole():
     record = dequantized("w", checkpoint.records, checkpoint.quantized["w"])
     assert np.array_equal(read_array(record), expected)
     assert np.array_equal(read_array(record.select(0, 1).narrow(0, 120, 260)), expected[1, 120:260])
+
+
+def test_packed_integers_follow_their_g_idx():
+    integers, scales, groups = torch.randint(-8, 8, (4, 64)), torch.rand(4, 2), torch.randperm(64).int() // 32
+    parts = {"packed": pack_columns(integers + 8, 4), "scale": scales, "g_idx": groups, "shape": torch.tensor([4, 64])}
+    checkpoint = cw.Checkpoint({f"fc.weight_{name}": each for name, each in parts.items()})
+    assert torch.equal(values_of(checkpoint, "fc.weight_packed"), integers * scales[:, groups])
