@@ -54,9 +54,10 @@ class KerasRunner(Runner):
         backend, held = self._keras.backend.backend(), self._held
         weights = {key: variable.value for key, variable in self._variables.items()} | held
         if backend == "torch":
-            from ckpt_widgets.verify.tracing.torch_ops import record_torch
+            from ckpt_widgets.verify.tracing.torch_ops import record_torch, unfused_recurrence
 
-            return record_torch(partial(self._outputs, given), weights, self._inputs_in(given), [""])
+            with unfused_recurrence():
+                return record_torch(partial(self._outputs, given), weights, self._inputs_in(given), [""])
         if backend != "jax":
             raise CheckpointError(f"Keras cannot be traced on {backend}. Set KERAS_BACKEND to jax or torch.")
         from ckpt_widgets.verify.tracing.jax_ops import record_jax

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,8 +58,8 @@ class PaddleRunner(Runner):
         with ExitStack() as undo:
             for layer in self.model.sublayers(include_self=True):
                 if getattr(layer, "could_use_cudnn", False):  # the fused recurrent kernel would hide the gates
-                    undo.callback(setattr, layer, "could_use_cudnn", True)
-                    layer.could_use_cudnn = False
+                    vars(layer)["_cudnn_impl"] = partial(_step_by_step, layer)
+                    undo.callback(vars(layer).pop, "_cudnn_impl")
             return record_paddle(lambda: self._outputs(given), self.model.state_dict(), self._inputs_in(given))
 
     @contextmanager
@@ -70,3 +71,13 @@ class PaddleRunner(Runner):
     def _hook(self, undo: ExitStack, layer: Any, before: Hook, after: Hook) -> None:
         undo.callback(layer.register_forward_pre_hook(lambda _, arguments: before(arguments)).remove)
         undo.callback(layer.register_forward_post_hook(lambda _, __, result: after(result)).remove)
+
+
+def _step_by_step(layer: Any, inputs: Any, states: Any, lengths: Any) -> tuple[Any, Any]:
+    """A recurrent layer through its cells. Paddle's own way to do so fails on a GRU."""
+    rnn, layout = sys.modules["paddle.nn.layer.rnn"], (layer.num_directions == 2, layer.state_components)
+    finals = []
+    for part, state in zip(layer, rnn.split_states(states if len(states) > 1 else states[0], *layout), strict=True):
+        inputs, final = part(inputs, state, lengths)
+        finals.append(final)
+    return inputs, rnn.concat_states(finals, *layout)

@@ -75,13 +75,16 @@ class TorchRunner(Runner):
             yield
 
     def _trace(self, given: Any) -> Tape:
-        from ckpt_widgets.verify.tracing.torch_ops import record_torch
+        from ckpt_widgets.verify.tracing.torch_ops import record_torch, unfused_recurrence
 
         scope = [""]
         weights = self.model.state_dict(keep_vars=True)
         keys = Counter(map(id, weights.values()))
         tied_layers = {key.rpartition(".")[0] for key, tensor in weights.items() if keys[id(tensor)] > 1}
         with ExitStack() as undo:
+            may_recur = self._torch.nn.RNNBase, self._torch.jit.ScriptModule
+            if any(isinstance(layer, may_recur) for layer in self.model.modules()):
+                undo.enter_context(unfused_recurrence())
             for name, layer in self.layers().items():
                 if name in tied_layers:
                     self._hook(undo, layer, partial(_enter, scope, name), partial(_leave, scope))

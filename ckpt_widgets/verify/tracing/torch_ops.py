@@ -1,7 +1,8 @@
 """Recording a torch pass from the dispatcher, which sees every operator whoever calls it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -57,16 +58,21 @@ def record_torch(
     recorder = _Recorder(weights, scope)
     for tensor in inputs:
         recorder.bind(tensor, recorder.tape.add(tensor.clone(), is_input=True))
-    # The fused recurrent kernels would hide the gates.
+    with _Mode(recorder):
+        outputs = call()
+    recorder.tape.outputs = {path: recorder.value_of(tensor) for path, tensor in outputs.items()}
+    return recorder.tape
+
+
+@contextmanager
+def unfused_recurrence() -> Iterator[None]:
+    """The fused recurrent kernels would hide the gates. Without them, convolutions are slower."""
     was_enabled = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
     torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False  # type: ignore[assignment]
     try:
-        with _Mode(recorder):
-            outputs = call()
+        yield
     finally:
         torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled = was_enabled
-    recorder.tape.outputs = {path: recorder.value_of(tensor) for path, tensor in outputs.items()}
-    return recorder.tape
 
 
 class _Mode(TorchDispatchMode):
@@ -158,6 +164,8 @@ class _Recorder(EagerRecorder):
             if given.get("alpha", 1) != 1:
                 product = self.arithmetic(Kind.MULTIPLY, product, given["alpha"])
             return self.arithmetic(Kind.ADD, product, arguments[0]) if given.get("beta", 1) else product
+        if name == "addcmul" and given.get("value", 1) == 1:
+            return self.arithmetic(Kind.ADD, arguments[0], self.arithmetic(Kind.MULTIPLY, *arguments[1:]))
         if name == "convolution":
             return self._convolve(function, *arguments)
         if name in (*_BATCH_NORMS, "native_layer_norm", "native_group_norm", "_fused_rms_norm"):

@@ -89,10 +89,10 @@ def test_paddle():
     class Network(layers.Layer):
         def __init__(self):
             super().__init__()
-            self.lstm, self.head = layers.LSTM(6, 8, direction="bidirect"), layers.Linear(16, 3)
+            self.gru, self.head = layers.GRU(6, 8, direction="bidirect"), layers.Linear(16, 3)
 
         def forward(self, x):
-            return self.head(self.lstm(x)[0])
+            return self.head(self.gru(x)[0])
 
     first = [layers.Conv2D(3, 6, 3, groups=3), layers.BatchNorm2D(6, epsilon=1e-3), layers.ReLU()]
     for make, model, draw in [
@@ -102,7 +102,7 @@ def test_paddle():
             IMAGES,
         ),
         (encoder, layers.TransformerEncoderLayer(6, 2, 10), SEQUENCES),
-        (lambda: Recurrent(nn.LSTM, bidirectional=True), Network(), SEQUENCES),
+        (lambda: Recurrent(nn.GRU, bidirectional=True), Network(), SEQUENCES),
     ]:
         model.eval()
         there_and_back(make, model, draw, lambda x: paddle.to_tensor(x.numpy()))

@@ -107,6 +107,24 @@ def test_batch_norms_and_weight_norms_fold():
     assert_ports(trained(net(weight_norm, nn.BatchNorm2d)), net(), IMAGES)
 
 
+def test_a_frozen_norm_folds_and_a_bias_moves_into_a_mean():
+    class Frozen(nn.BatchNorm2d):
+        def forward(self, x):
+            factor = self.weight * (self.running_var + self.eps).rsqrt()
+            shift = self.bias - self.running_mean * factor
+            return x * factor[:, None, None] + shift[:, None, None]
+
+    assert_ports(trained(nn.Sequential(nn.Conv2d(3, 4, 3), Frozen(4))), nn.Conv2d(3, 4, 3), IMAGES)
+    source, target = (nn.Sequential(nn.Conv2d(3, 4, 3, bias=each), nn.BatchNorm2d(4)).eval() for each in (True, False))
+    assert "scale -1" in assert_ports(trained(source), target, IMAGES).rules
+
+
+def test_a_layer_that_runs_twice_is_copied():
+    shared = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
+    target = nn.TransformerEncoder(shared, 2).eval()
+    assert "copy" in assert_ports(trained(nn.Sequential(shared, shared)), target, noise(2, 5, 8)).rules
+
+
 def test_parallel_branches_merge_into_one_convolution():
     class Branches(nn.Module):
         def __init__(self):

@@ -68,11 +68,11 @@ class BiasStep(Step):
                     by_channel = np.zeros(partner.outputs + 1, np.int64)
                     by_channel[other.channels] = bias.addresses[other.origins]
                     terms.append((by_channel[theirs], bias.factor))
+        is_shared = state.used[share.offer.matrix][origins] > 1  # one layer of the source, run as several of the target
         table = np.zeros((len(terms), len(channels)), np.int64)
         for number, (addresses, _) in enumerate(terms):
-            is_new = ~(table == addresses).any(axis=0) & ~np.fromiter(
-                map(state.taken.__contains__, addresses.tolist()), bool
-            )
+            is_spent = np.fromiter(map(state.taken.__contains__, addresses.tolist()), bool) & ~is_shared
+            is_new = ~(table == addresses).any(axis=0) & ~is_spent
             table[number] = addresses * (is_new & ~(self._has_later[channels] & table.any(axis=0)))
         option.taken += table[table > 0].tolist()
         kinds = (table > 0).T @ (1 << np.arange(len(terms)))

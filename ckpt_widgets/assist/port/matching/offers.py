@@ -89,7 +89,7 @@ class Offers:
     def _with_follower(self, offer: Offer, group: Group) -> Offer | None:
         space = self._source.space
         tensor = space.tensor_at(offer.grid.rows[0])
-        own = [_whole(space, bias.addresses) for bias in offer.biases]
+        own = [space.whole(bias.addresses) for bias in offer.biases]
         axis = _output_axis(tensor, offer.grid)
         if axis is None or None in own or any(each.addresses is not None for each in group.vectors.values()):
             return None
@@ -135,7 +135,7 @@ class Offers:
                 if branch := self._with_follower(Offer(matrix, grid, []), group):
                     branches.append(branch)
                     kernels.append(source.space.tensor_at(branch.grid.rows[0]).formula)
-        tensors = [_whole(source.space, bias.addresses) for branch in branches for bias in branch.biases]
+        tensors = [source.space.whole(bias.addresses) for branch in branches for bias in branch.biases]
         if len(branches) == 1 or None in tensors:
             return None
         kernel, terms = source.space.add(Applied(Sum(), tuple(kernels)), shape), [t.formula for t in tensors if t]
@@ -178,11 +178,6 @@ def _bias(space: Space, formula: Formula, matrix: Matrix) -> Bias:
 def _moved(space: Space, grid: Grid, tensor: Tensor, formula: Formula) -> Grid:
     """The same places in a tensor of the same shape."""
     return Grid(grid.rows - tensor.start + space.add(formula, tensor.shape).start, grid.columns)
-
-
-def _whole(space: Space, addresses: np.ndarray) -> Tensor | None:
-    tensor = space.tensor_at(addresses[0])
-    return tensor if np.array_equal(addresses, tensor.start + np.arange(tensor.size)) else None
 
 
 def _output_axis(tensor: Tensor, grid: Grid) -> int | None:

@@ -1,6 +1,7 @@
 """Filling a norm, a table or a token of the target, from a group of the source that is alike in size and role."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import permutations
 from math import prod
 
@@ -14,11 +15,12 @@ from ckpt_widgets.assist.port.reading.model import TracedModel
 from ckpt_widgets.assist.port.reading.vectors import GAIN, LENGTH, MEAN, SHIFT, TABLE, VARIANCE, Group, Vector
 from ckpt_widgets.rules.ops.folding import Lengths, Sum
 from ckpt_widgets.rules.ops.layout import Slice
+from ckpt_widgets.rules.ops.numeric import Scale
 
 # A group whose input agrees costs nothing. These are for all that falls short of that.
 _NO_INPUT, _OTHER_INPUT, _UNREADY, _OTHER_ROLE, _OTHER_ROWS, _OTHER_LAYOUT, _LATER = 0.5, 1.5, 2.0, 1.0, 0.5, 0.5, 0.05
 _SHARED, _NEUTRAL, _KEPT = 1.2, 3.0, 3.2
-_MOST_CANDIDATES = 8
+_MOST_CANDIDATES, _MOST_SHARED = 8, 4
 _NEUTRAL_VALUES = {GAIN: 1.0, SHIFT: 0.0, MEAN: 0.0, VARIANCE: 1.0, TABLE: 0.0}
 
 
@@ -91,6 +93,8 @@ class VectorStep(Step):
                 yield self._option(group, likeness.columns, cost)
                 return
             cost += _OTHER_INPUT + min(likeness.error, 1.0)
+            if MEAN in self.group.vectors and (shifted := _with_bias_in_mean(state, group)):
+                yield replace(self._option(shifted, None, cost - _OTHER_INPUT), taken=[group])
         for number, order in enumerate(_layouts(lead, theirs)):
             yield self._option(group, order, cost + _OTHER_LAYOUT * number)
 
@@ -134,11 +138,14 @@ class VectorStep(Step):
                 yield Option(cost + _OTHER_ROLE * (1 + is_vocabulary), [piece, *rest], taken=[group, other])
 
     def _shared(self, state: State, ours: Rows | None) -> Iterator[Option]:
-        """One norm of the source may serve two branches that each have their own in the target."""
+        """One norm of the source may serve two branches, or two layers, that each have their own in the target."""
         used = [each for each in state.source.groups if each in state.taken and each.input is not None]
-        for group in [each for each in used if each.lead.size == self.group.lead.size][-2:] if ours else ():
+        alike = [each for each in used if each.lead.size == self.group.lead.size][-_MOST_SHARED:]
+        for group in alike if ours else ():
             if ours and in_same_order(ours, state.offers.group_input(group)).error <= state.tolerance:
                 yield self._option(group, None, _SHARED)
+            elif group.lead.is_reused:
+                yield self._option(group, None, _SHARED + _OTHER_INPUT)
 
     def _without_source(self, state: State) -> list[Option]:
         """A norm that changes nothing, the lengths of a weight norm, or a table that the target computes itself."""
@@ -151,6 +158,23 @@ class VectorStep(Step):
             for axis in axes if lead.size > 1 else [None]:
                 options.append(Option(_NO_INPUT + _OTHER_ROLE, [_lengths(state, direction, lead, axis)]))
         return options
+
+
+def _with_bias_in_mean(state: State, group: Group) -> Group | None:
+    """A batch norm that stands in for the bias before it too, where the target has no place for that."""
+    space, mean = state.source.space, group.vectors.get(MEAN)
+    biases = [
+        bias
+        for matrix, each in state.source.followers.items()
+        if each is group
+        for bias in state.source.flows[matrix].biases
+    ]
+    if not mean or len(biases) != 1 or int(biases[0].addresses[0]) in state.taken:
+        return None
+    if (bias := space.whole(biases[0].addresses)) is None:
+        return None
+    moved = space.add(Applied(Sum(), (mean.tensor.formula, then(bias.formula, Scale(-1.0)))), mean.tensor.shape)
+    return replace(group, vectors=group.vectors | {MEAN: replace(mean, tensor=moved)})
 
 
 def _width(vector: Vector) -> int:

@@ -74,6 +74,11 @@ class Space:
     def tensor_at(self, address: int) -> Tensor:
         return self._tensors[bisect_right(self._starts, int(address)) - 1]
 
+    def whole(self, addresses: np.ndarray) -> Tensor | None:
+        """The tensor that these addresses are, in order."""
+        tensor = self.tensor_at(addresses[0])
+        return tensor if np.array_equal(addresses, tensor.start + np.arange(tensor.size)) else None
+
     def by_tensor(self, addresses: np.ndarray) -> list[tuple[Tensor, np.ndarray]]:
         """The tensors that some addresses lie in, each with a mask of its own."""
         first = self.tensor_at(addresses.min())

@@ -13,6 +13,7 @@ GAIN, SHIFT, MEAN, VARIANCE, TABLE, TOKEN, OTHER = "gain", "shift", "mean", "var
 LENGTH = "length"  # takes part in computing a matrix, as the g of a weight norm does
 _NORM_ROLES = (GAIN, SHIFT, MEAN, VARIANCE)
 _ELEMENTWISE = (Kind.ADD, Kind.SUBTRACT, Kind.MULTIPLY, Kind.DIVIDE, Kind.NEGATE, Kind.ROOT)
+_ROLES = {Kind.ROOT: VARIANCE, Kind.MULTIPLY: GAIN, Kind.ADD: SHIFT, Kind.SUBTRACT: SHIFT, Kind.MOVE: TOKEN}
 _MOST_STEPS_TO_INPUT = 6
 
 
@@ -26,6 +27,7 @@ class Vector:
     constant: float = 0.0  # added before use: a gain's offset, a variance's epsilon
     factor: float = 1.0  # by which it is scaled before use
     rows: np.ndarray | None = None  # of a table, those that were read
+    is_reused: bool = False
 
     @property
     def size(self) -> int:
@@ -121,7 +123,7 @@ def _vectors(
     for first in vectors[:1]:
         if first.size < tensor.size:  # a table that is cut to the length of the input
             first.role, first.rows = TABLE, np.unique((first.spelled_out() - tensor.start) // tensor.shape[-1])
-        first.addresses = None
+        first.addresses, first.is_reused = None, len(readers) > 1
     return vectors[:1]
 
 
@@ -143,12 +145,18 @@ def _with_role(tape: Tape, vector: Vector) -> Vector:
         value = node.outputs[0]
         while (users := tape.users.get(value)) and (node := users[0]).kind is Kind.MOVE:
             value = node.outputs[0]
-    if node.kind is Kind.NEGATE or (node.kind is Kind.SUBTRACT and node.inputs[1] == value):
+    # A frozen batch norm works out its shift first, as `bias - mean * factor`.
+    is_in_shift = node.kind is Kind.MULTIPLY and node.outputs[0] not in tape.from_inputs
+    if _is_subtracted(tape, value) or (is_in_shift and _is_subtracted(tape, node.outputs[0])):
         vector.role = MEAN
     else:
-        roles = {Kind.ROOT: VARIANCE, Kind.MULTIPLY: GAIN, Kind.ADD: SHIFT, Kind.MOVE: TOKEN}
-        vector.role = roles.get(node.kind, OTHER)
+        vector.role = _ROLES.get(node.kind, OTHER)
     return vector
+
+
+def _is_subtracted(tape: Tape, value: int) -> bool:
+    users = tape.users.get(value, [])
+    return any(node.kind is Kind.NEGATE or (node.kind is Kind.SUBTRACT and node.inputs[1] == value) for node in users)
 
 
 def _find_input(space: Space, group: Group) -> None:
@@ -166,9 +174,9 @@ def _find_input(space: Space, group: Group) -> None:
         else:
             break
         value = node.outputs[0]
-        if not tape.users.get(value):
+        if not (users := tape.users.get(value)):
             break
-        node = tape.users[value][0]
+        node = next((each for each in users if not tape.from_inputs.isdisjoint(each.inputs)), users[0])
     if not met:
         return
     data, node, labels = max(met, key=lambda each: prod(tape.shape(each[0])))

@@ -46,11 +46,11 @@ def links_for(formulas: Mapping[str, Formula], source_keys: Collection[str]) -> 
         key = formula.key if isinstance(formula, Stored) else names[formula]
         links.append(link(key, key, DROP))
     links += [link(_key(step.outputs), _key(step.outputs), step.ops, stage=FINISH) for step in finishing if step.ops]
-    copies: Counter[str] = Counter()
-    for step in late:
-        origin = _key(step.inputs)
-        links.append(link(origin, _key(step.outputs), [Copy(), *step.ops], stage=COPY + copies[origin]))
-        copies[origin] += 1
+    passes: Counter[str] = Counter()  # before a key is there, and free to be copied
+    for step in sorted(late, key=lambda each: bool(each.ops)):
+        origin, key = _key(step.inputs), _key(step.outputs)
+        links.append(link(origin, key, [Copy(), *step.ops], stage=COPY + passes[origin]))
+        passes[origin] = passes[key] = passes[origin] + 1
     return links
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ckpt_widgets.assist.links import DROP, MAIN, Link, link
+from ckpt_widgets.assist.links import COPY, DROP, MAIN, Link, link
 from ckpt_widgets.assist.port.formulas import Applied, Filled, Formula, Stored, keys_in, then
 from ckpt_widgets.assist.port.matching.state import Piece, State
 from ckpt_widgets.assist.port.writing.assembly import formulas_for
@@ -44,6 +44,9 @@ def rules_from(plan: Plan, state: State, pieces: list[Piece]) -> str:
     undecided = {key for key in unused if source[key].numel in sizes and source[key].identity not in used}
     links = links_for(formulas, source) + [link(key, key, DROP) for key in unused if key not in undecided]
     text = rules_for(plan, links)
+    made = plan.with_rules(text).origins(FITTING)
+    if copies := [each for each in links if each.stage >= COPY and each.target_keys[0] not in made]:
+        text = _spelled_out(copies, after=text)
     if not _carries_out(plan.with_rules(text), formulas, len(undecided)):
         text = _spelled_out(links)
     traced = set(state.target.tape.keys_behind(list(state.target.tape.outputs.values())))
@@ -112,7 +115,7 @@ def _carries_out(plan: Plan, formulas: Mapping[str, Formula], undecided: int) ->
     return is_whole and not any(plan.counts[fault] for fault in _FAULTS) and plan.counts["unexpected"] <= undecided
 
 
-def _spelled_out(links: list[Link]) -> str:
+def _spelled_out(links: list[Link], after: str = "") -> str:
     """A line for each link, for names in which the writer found no pattern that it could use."""
     rules, is_aside = [], False
     for each in sorted(links, key=lambda each: (each.stage, each.ops != DROP)):
@@ -126,4 +129,4 @@ def _spelled_out(links: list[Link]) -> str:
         )
     if is_aside:
         rules.append(Rule(Pattern(Name(_ASIDE), at_start=True), Name()))
-    return print_rules(rules)
+    return print_rules(rules, after=after)
