@@ -82,6 +82,7 @@ class DiffPanel(Panel):
         self._compare_object, self._compare, self._editor = compare, as_checkpoint(compare), editor
         self._first_group = scope.checkpoint.group
         self._editor_revision = 0
+        self._tree: tuple[object, np.ndarray, DiffTree] | None = None
         super().__init__(scope)
         self.checkpoint_changed()
 
@@ -104,8 +105,9 @@ class DiffPanel(Panel):
         return super().state()
 
     def saved_requests(self) -> Iterable[Request]:
-        tables: list[Request] = [("rows", {"toggled": toggled, **FIRST_PAGE}) for toggled in ([], None)]
-        return [] if self.frame is None else [("summary", {}), *tables]
+        if self.frame is None:
+            return []
+        return [("summary", {}), ("rows", {"toggled": [], **FIRST_PAGE}), ("rows", {"toggled": None, **FIRST_PAGE})]
 
     def summary_html(self) -> str:
         if self.frame is None:
@@ -151,7 +153,7 @@ class DiffPanel(Panel):
         if toggled is None:
             frame = self.frame[shown]
             order = np.lexsort((-frame["rel_l2"].to_numpy(), pd.Categorical(frame["verdict"], VERDICTS).codes))
-            return Page(len(frame), start, Table(TensorRow, frame.iloc[order[start:stop]]))  # type: ignore[arg-type]
+            return Page(len(frame), start, Table(TensorRow, frame.iloc[order[start:stop]]))
         opened = tree.first_open ^ set(toggled)
         nodes = list(tree.visible(opened))
         return Page(len(nodes), start, [_tree_row(self.frame, tree, node, opened) for node in nodes[start:stop]])
@@ -213,7 +215,7 @@ class DiffPanel(Panel):
 
     def _show(self, frame: pd.DataFrame | None, plan: Plan | None) -> None:
         self.frame, self._compared_plan = frame, plan
-        self._tree: tuple[object, np.ndarray, DiffTree] | None = None
+        self._tree = None
         self._badge: tuple[str, Tone] | None = None
         badges = []
         if frame is not None and len(differing := frame[~frame["verdict"].isin(UNCHANGED)]):
@@ -226,6 +228,7 @@ class DiffPanel(Panel):
 
 def _compare(own: Checkpoint, other: Checkpoint, plan: Plan | None, progress: Progress) -> pd.DataFrame:
     """A diff, with the further columns of `TensorRow`, and the `sources` of each row."""
+    origins: dict[str, tuple[str, ...]]
     if plan is None:
         frame, origins = diff(own, other, progress=progress).assign(problem=""), {key: (key,) for key in own}
     else:
