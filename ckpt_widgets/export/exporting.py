@@ -99,7 +99,8 @@ def export_tensors(
             with _progress_of(progress, destination) as report:
                 is_remote = request.source is not None and "://" in request.source.name
                 written = write_weights(output, staging, executor, report, is_remote=is_remote)
-            _note_wiped_out(output, ledger)
+            if transformed or request.has_ops:
+                _note_wiped_out(output, ledger)
             # Asked again, since much may have happened in the folder meanwhile.
             replacement = Replacement(destination.folder, output)
             destination.check_replaceable(replacement.names, overwrite=request.overwrite)

@@ -32,6 +32,11 @@ class Request:
     whole: bool = False
 
     @property
+    def has_ops(self) -> bool:
+        """False where the rules only rename."""
+        return self.conversion is None or bool(self.conversion.transformed)
+
+    @property
     def sources(self) -> Mapping[str, tuple[str, ...]]:
         """Each key, to the source's keys that it was made of."""
         return {key: (key,) for key in self.tensors} if self.conversion is None else self.conversion.sources

@@ -230,6 +230,18 @@ def test_a_config_against_its_weights(tmp_path, changes, dropped, fields):
     assert [mismatch.field for mismatch in config_mismatches(cw.Checkpoint(tmp_path))] == fields
 
 
+def test_the_config_of_a_pipelines_part_is_checked(tmp_path):
+    folder_with(tmp_path / "text_encoder", {}, config=LLAMA | {"vocab_size": 11})
+    (tmp_path / "model_index.json").write_text('{"text_encoder": ["transformers", "LlamaForCausalLM"]}')
+    assert [mismatch.field for mismatch in config_mismatches(cw.Checkpoint(tmp_path))] == ["text_encoder.vocab_size"]
+
+
+def test_a_config_that_only_quantizes_ends_empty(tmp_path):
+    tensors = {"a.weight": torch.ones(4, 4).to(torch.float8_e4m3fn), "a.weight_scale_inv": torch.ones(1, 1)}
+    source = folder_with(tmp_path / "source", {}, tensors, {"quantization_config": {"quant_method": "fp8"}})
+    assert config_in(export(source, tmp_path / "out", "^ | dequantize").path) == {}
+
+
 def test_a_dequantized_folder_is_the_plain_model(tmp_path):
     tensors = {
         "experts.down_proj_blocks": torch.arange(96, dtype=torch.uint8).reshape(2, 3, 1, 16),

@@ -10,7 +10,7 @@ from ckpt_widgets.core.wording import listed
 from ckpt_widgets.export.ledger import Ledger
 from ckpt_widgets.export.request import Request
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
-from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE, Config
+from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE, Config, config_of
 from ckpt_widgets.model.config_fit import head, sizes
 from ckpt_widgets.model.config_fit.check import mismatches
 from ckpt_widgets.model.config_fit.edit import ConfigEdit
@@ -66,12 +66,19 @@ def fit_config(part: Part, edit: ConfigEdit, request: Request, *, is_dequantized
         _doubt_lost_weights(edit, sizes.lost_weights(before, after, part.sources), tensors)
     if request.adapter is not None:
         sizes.adopt_sizes(edit, after)
-        if edit.values.get("tie_word_embeddings") is False:  # the merge may have parted the head from the embedding
+        if not part.subfolder and _has_merge_untied(request):
             head.set_tie(edit, False)
             tensors = head.untied_tensors(tensors, edit.values)
-    if part.kind.states_dtype:
+    if was_tied or part.kind.states_dtype:
         tensors = head.follow_ties(edit, tensors, was_tied=was_tied, stores_ties_once=request.ties == "once")
     return replace(part, tensors=tensors)
+
+
+def _has_merge_untied(request: Request) -> bool:
+    """A merge that parts the head from the embedding says so in the config that it holds in memory."""
+    if request.source is None or config_of(request.source).ties_embeddings is not False:
+        return False
+    return Config(ModelFolder(request.source.contents.folder).json(CONFIG_FILE)).ties_embeddings is not False
 
 
 def report_config(part: Part, edit: ConfigEdit, ledger: Ledger) -> None:

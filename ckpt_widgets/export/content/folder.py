@@ -197,7 +197,7 @@ class FolderPlanner:
             fitted = replace(fitted, tensors=untied_tensors(fitted.tensors, edit.values))
         report_config(fitted, edit, ledger)
         self._store(name, edit)
-        if quantization_config(part.tensors):
+        if request.has_ops and quantization_config(part.tensors):
             unsaid = f"There is no {name} to say how the weights were quantized, so transformers cannot load them."
             if problem := loading_limit(part.tensors) if edit.values else unsaid:
                 ledger.warn(problem)
@@ -225,7 +225,7 @@ class FolderPlanner:
         """A config that did not change keeps its bytes."""
         output = self._output
         old: Blob | None = output.files.get(name)
-        if edit.values and (old is None or json.dumps(edit.values) != json.dumps(read_json(old))):
+        if (edit.values or edit.changed) and (old is None or json.dumps(edit.values) != json.dumps(read_json(old))):
             output.files[name] = json_blob(edit.values)
         output.derived[name] = set(edit.changed)
         if old is not None and old.name:

@@ -32,7 +32,7 @@ def plan_output(request: Request, destination: Destination, ledger: Ledger) -> O
         if whole:
             whole.rewrite_run_files(output, destination)
         return output
-    if request.conversion is not None and request.conversion.transformed and quantization_config(tensors):
+    if request.has_ops and quantization_config(tensors):
         ledger.note("A file does not say how its weights were quantized. For transformers, export a model's folder.")
     if source is not None and not is_one_file(source):
         side = open_side("source", source, destination.path)

@@ -82,7 +82,8 @@ def _affordable_threads(jobs: Sequence[Job]) -> int:
     """Tensors that are held whole must not add up: the memory of an export follows its largest tensor alone."""
     if len(jobs) < 2:
         return 1
-    held = max(bytes_held(record) for job in jobs for record in job.payload.tensors.values())
+    records = (record for job in jobs for record in job.payload.tensors.values())
+    held = max(map(bytes_held, {(each.blob, each.dtype, each.shape, each.stride): each for each in records}.values()))
     return min(thread_count(), len(jobs), _MEMORY_FOR_THREADS // (held + _MEMORY_PER_THREAD))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ class Payload:
     shared: Mapping[str, str] = field(default_factory=dict)  # keys that take no room, to the key that stores them
     tree: Any = None  # for torch, the object to save, with records for its tensors, where that is more than they are
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(record.nbytes for key, record in self.tensors.items() if key not in self.shared)
 

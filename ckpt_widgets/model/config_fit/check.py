@@ -20,6 +20,7 @@ from ckpt_widgets.model.config_fit.fields import (
     sections,
     shapes_of,
 )
+from ckpt_widgets.model.quantization.binding import bind_quantized
 from ckpt_widgets.model.ties import embedding_of, heads
 
 _MOST_EXTRA_POSITIONS = 2  # BART and OPT keep two rows before the first position
@@ -53,9 +54,21 @@ def config_mismatches(model: QuantizedModel) -> list[Mismatch]:
     """Empty where there is no config, or the open tensors are not the whole model that it describes."""
     contents, config = model.contents, config_of(model)
     is_one_shard = len(contents.files) == 1 and (file_names.shard_of(contents.files[0].file) or ("", 1))[1] > 1
-    if not config or contents.gaps or is_one_shard or model.records is not contents.weights:
+    if contents.gaps or is_one_shard or model.records is not contents.weights:
         return []
+    if not config:
+        return [each for name, meta in contents.meta.items() for each in _of_part(model, str(name), meta)]
     return mismatches(config.values, model.records, shapes_of(model.records, model.quantized))
+
+
+def _of_part(pipeline: QuantizedModel, name: str, meta: Any) -> Iterator[Mismatch]:
+    """A pipeline shows each part's config in its metadata, and the part's name before its keys."""
+    config = meta.get("config") if isinstance(meta, dict) else None
+    if isinstance(config, dict) and any(file.file.startswith(f"{name}/") for file in pipeline.contents.files):
+        plain = {key: record for key, record in pipeline.records.items() if key.startswith(f"{name}.")}
+        records = {key.removeprefix(f"{name}."): record for key, record in plain.items()}
+        for each in mismatches(config, records, shapes_of(records, bind_quantized(records, {}))):
+            yield Mismatch(f"{name}.{each.field}", f"{name}: {each.message}", tuple(f"{name}.{k}" for k in each.keys))
 
 
 def mismatches(config: Mapping[str, Any], records: Tensors, shapes: Shapes) -> list[Mismatch]:

@@ -77,16 +77,21 @@ def follow_ties(edit: ConfigEdit, tensors: Tensors, *, was_tied: bool, stores_ti
     embedding = tensors.get(embedding_of(tensors) or "")
     if embedding is None:
         return tensors
-    alike = [tensors[key] for key in heads(tensors) if tensors[key].shape == embedding.shape]
+    alike = {key: tensors[key] for key in heads(tensors) if tensors[key].shape == embedding.shape}
     if not was_tied:
-        if stores_ties_once and embedding.identity and any(head.identity == embedding.identity for head in alike):
+        if (
+            stores_ties_once
+            and embedding.identity
+            and any(head.identity == embedding.identity for head in alike.values())
+        ):
             set_tie(edit, True)
         return tensors
-    if not any(head.dtype == embedding.dtype and differ(head, embedding) for head in alike):
+    own = [key for key, head in alike.items() if head.dtype == embedding.dtype and differ(head, embedding)]
+    if not own or tie_scales_output(Config(edit.values)):
         return tensors
-    if not tie_scales_output(Config(edit.values)):
-        set_tie(edit, False)
-    return untied_tensors(tensors, edit.values) if _TIE in edit.changed else tensors
+    set_tie(edit, False)
+    edit.cautions.append(f"{own[0]} differs from the embedding, so the config no longer ties the two.")
+    return untied_tensors(tensors, edit.values)
 
 
 def untied_tensors(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
