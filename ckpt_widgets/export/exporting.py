@@ -117,7 +117,7 @@ def export_tensors(
         path=destination.folder if destination.is_folder else files[-1],
         format=output.weights[-1].destination.writer.name,
         files=files,
-        tensors=_count_tensors(output),
+        tensors=sum(len(job.payload.tensors) for job in written.jobs),
         nbytes=nbytes,
         renamed=renamed,
         transformed=transformed,
@@ -172,10 +172,6 @@ def _note_wiped_out(output: Output, ledger: Ledger) -> None:
             f"The cast left only one value in {listed(keys, MOST_NAMED)}. "
             "Keep those in a wider dtype: cast the others with rules, in place of dtype=."
         )
-
-
-def _count_tensors(output: Output) -> int:
-    return sum(len(payload.tensors) for each in output.weights for payload in each.payloads)
 
 
 def _note_replaced_source(request: Request, replaced: list[Path], ledger: Ledger) -> None:

@@ -11,8 +11,6 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import iter_blocks, read_array
 from ckpt_widgets.model.config import Config, Model, config_of
 
-USUAL_HEAD = "lm_head.weight"
-
 _HEAD = re.compile(
     r"(?:^|\.)(?:(?:generator_)?lm_head(?:\.decoder)?|embed_out|vocab_projector|predictions\.decoder)\.weight$"
     r"|^(?:output|proj_out|head|decoder|output_projection)\.weight$"
@@ -75,7 +73,7 @@ def heads(keys: Iterable[str]) -> list[str]:
 
 def head_name(keys: Container[str]) -> str:
     """The key that a head which is left out would have."""
-    return next((head for sibling, head in _HEAD_BY_SIBLING.items() if sibling in keys), USUAL_HEAD)
+    return next((head for sibling, head in _HEAD_BY_SIBLING.items() if sibling in keys), "lm_head.weight")
 
 
 def embedding_of(records: Mapping[str, TensorRecord]) -> str | None:

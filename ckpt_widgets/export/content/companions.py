@@ -157,9 +157,7 @@ def _is_same(carried: Blob | None, file: Location) -> bool:
 
 
 def same_bytes(first: Blob, second: Blob) -> bool:
-    if first.size != second.size:
-        return False
-    return not differ(*(TensorRecord("uint8", (blob.size,), blob) for blob in (first, second)))
+    return not differ(TensorRecord("uint8", (first.size,), first), TensorRecord("uint8", (second.size,), second))
 
 
 def yield_to_own_files(folder: Path, output: Output, ledger: Ledger) -> None:

@@ -112,10 +112,9 @@ class Staging:
         self._old.mkdir()
         draft = self.root / "draft"
         draft.write_text(json.dumps(msgspec.structs.asdict(journal)))
-        if journal.old:
-            system.sync_file(draft)
         system.move(draft, self._journal, replacing=True)
         if journal.old:
+            system.sync_file(self._journal)
             system.sync_folder(self.root)
 
     def _read_journal(self) -> _Journal | None:

@@ -28,6 +28,7 @@ from ckpt_widgets.model.saved_state import replace_tensors
 from ckpt_widgets.model.ties import shared_storage
 
 _FOLLOWS_THE_WEIGHTS = re.compile(r"ema|swa|shadow|master|averag|optim|exp_avg|moment|fp32", re.IGNORECASE)
+_RANDOM_STATE = re.compile(r"rng|random", re.IGNORECASE)
 _TORCH_FORMATS = ("torch", "torch legacy")
 
 
@@ -155,17 +156,13 @@ class WholeCheckpoint:
         named = {copies.dotted(path): record for path, record in strays.items() if record.numel > 1 and is_affected}
         prefix = file if "/" not in file else ""
         if followers := [
-            name for name in named if _FOLLOWS_THE_WEIGHTS.search(f"{prefix} {name}") and _may_follow(name)
+            name for name in named if _FOLLOWS_THE_WEIGHTS.search(f"{prefix} {name}") and not _RANDOM_STATE.search(name)
         ]:
             raise changes.refusal(f"{listed(followers)} of {file} follows the weights, but which of them is unknown")
         if alike := [name for name, record in named.items() if record.shape in shapes]:
             self._ledger.warn(
                 f"{listed(alike)} of {file} has the shape of a weight that changed, and was kept as it is."
             )
-
-
-def _may_follow(name: str) -> bool:
-    return "rng" not in name.lower() and "random" not in name.lower()
 
 
 def _tree_of(contents: Contents) -> Any:

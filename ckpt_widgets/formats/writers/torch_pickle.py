@@ -11,7 +11,6 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
-from ckpt_widgets.core.blobs import Blob
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
@@ -72,7 +71,8 @@ class _Speller:
         elif isinstance(node, Storage):
             self._tensor(node.as_record())
         elif isinstance(node, Window | Latin1Text):  # bytes that opening has skipped
-            self.parts.append(push_plain(_read(node.measured if isinstance(node, Latin1Text) else node)))
+            blob = node.measured if isinstance(node, Latin1Text) else node
+            self.parts.append(push_plain(Window(blob, 0, blob.size).read()))
         else:
             self._live(node)
 
@@ -123,11 +123,6 @@ class _Speller:
     def _remember(self, node: Any, making: bytes = b"") -> None:
         number = self._memo.setdefault(id(node), (len(self._memo), node))[0]
         self.parts.append(making + pickle.LONG_BINPUT + _NUMBER(number))
-
-
-def _read(blob: Blob) -> bytes:
-    with blob.open() as reader:
-        return reader.read(0, blob.size)
 
 
 @lru_cache(maxsize=1024)

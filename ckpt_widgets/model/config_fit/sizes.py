@@ -4,7 +4,6 @@ A field follows the tensors that agreed with it before, and only if they all agr
 """
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from ckpt_widgets.core.keys import format_ranges
@@ -21,9 +20,8 @@ from ckpt_widgets.model.config_fit.fields import (
     measure,
     sections,
 )
+from ckpt_widgets.model.saved_state import Sources
 from ckpt_widgets.model.templates import fold
-
-Sources = Mapping[str, tuple[str, ...]]  # each key, to the keys that it was made of
 
 _ONE_FOR_EACH_LAYER = re.compile(r"layer|block|_types$")
 _NAMES_LAYERS = re.compile(
