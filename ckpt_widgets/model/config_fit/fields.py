@@ -212,6 +212,8 @@ def _applies(name: str, key: str, section: Mapping[str, Any]) -> bool:
         has_own_field = "decoder" in key and "encoder_layers" not in section and "num_decoder_layers" in section
         is_beside_encoder = "decoder" in key and "encoder_layers" in section and "decoder_layers" in section
         return ("single" in name) == ("single" in key) and not has_own_field and not is_beside_encoder
+    if name in VOCABULARY and key.startswith("proj_out"):  # a head in speech models, and not in diffusers
+        return "model_type" in section
     if name in HIDDEN and "embedding_size" in section:
         return "embed" not in key
     if name == "moe_intermediate_size":
