@@ -1,5 +1,7 @@
 import copy
 import random
+from itertools import count
+from unittest import mock
 
 import pytest
 import torch
@@ -235,6 +237,16 @@ def test_both_models_are_left_as_they_were_even_when_cancelled():
 def test_the_time_limit_ends_the_search():
     report = cw.port(trained(Decoder(qkv="heads")), Decoder(), tokens(0), time_limit=0).verification
     assert not report and "time limit" in report.notes[0]
+
+
+def test_a_target_that_holds_the_weights_already_does_not_prove_rules_with_gaps():
+    source, target = trained(Decoder(qkv="heads")), Decoder()
+    cw.port(source, target, tokens(0)).load_into(target)
+    calls = count()
+    with mock.patch("ckpt_widgets.assist.port.clock.time", monotonic=lambda: next(calls)):
+        converter = cw.port(source, target, tokens(0), time_limit=6)
+    assert converter.verification.output_error < 1e-5 and not converter.verification
+    assert "drop" not in converter.rules
 
 
 def test_half_precision_and_a_meta_target_port():

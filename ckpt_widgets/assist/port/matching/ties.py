@@ -23,20 +23,17 @@ def with_ties_kept(search: Search, ties: Mapping[str, str]) -> tuple[list[Piece]
     pieces = [list(option.pieces) for option in state.chosen]
     firsts: dict[str, tuple[str, Piece]] = {}
     for number, own in enumerate(pieces):
-        if len(own) != 1 or own[0].source is None:
+        if len(own) != 1 or (source := own[0].source) is None:
             continue
         piece, tensor = own[0], state.target.space.tensor_at(own[0].target.rows[0])
-        if len(piece.target.rows) * len(piece.target.columns) != tensor.size:
+        if len(source.rows) * len(source.columns) != tensor.size:
             continue
         key, first = firsts.setdefault(ties.get(tensor.key, tensor.key), (tensor.key, piece))
-        if first is piece or first.source is None or len(first.source.rows) != len(piece.source.rows):
+        if first is piece or first.source is None or len(first.source.rows) != len(source.rows):
             continue
-        starts = [
-            state.source.space.read(Grid(each.rows[:_ROWS_COMPARED], each.columns))
-            for each in (first.source, piece.source)
-        ]
+        earlier, later = (Grid(each.rows[:_ROWS_COMPARED], each.columns) for each in (first.source, source))
         before = search.steps[number - 1]
-        if not np.array_equal(*starts):
+        if not np.array_equal(state.source.space.read(earlier), state.source.space.read(later)):
             cause = Cause(layer_of(tensor.key), f"the target ties it to {key}, and the source has two weights", False)
         elif piece.factor != first.factor and isinstance(before, VectorStep) and GAIN in before.group.vectors:
             ratio = piece.factor / first.factor

@@ -41,7 +41,9 @@ def rules_from(plan: Plan, state: State, pieces: list[Piece]) -> str:
     unused = [key for key in source if key not in read]
     # A source tensor that might belong in an unfilled place is not dropped, so the plan shows that it is open.
     sizes, used = {target[key].numel for key in unfilled}, {source[key].identity for key in read} - {None}
-    undecided = {key for key in unused if source[key].numel in sizes and source[key].identity not in used}
+    tape, matrices = state.target.tape, {matrix.key for matrix in state.target.matrices}
+    has_gap = not matrices.isdisjoint(tape.keys_behind(list(tape.outputs.values())[:1]).intersection(unfilled))
+    undecided = {key for key in unused if (has_gap or source[key].numel in sizes) and source[key].identity not in used}
     links = links_for(formulas, source) + [link(key, key, DROP) for key in unused if key not in undecided]
     text = rules_for(plan, links)
     made = plan.with_rules(text).origins(FITTING)
@@ -49,8 +51,7 @@ def rules_from(plan: Plan, state: State, pieces: list[Piece]) -> str:
         text = _spelled_out(copies, after=text)
     if not _carries_out(plan.with_rules(text), formulas, len(undecided)):
         text = _spelled_out(links)
-    traced = set(state.target.tape.keys_behind(list(state.target.tape.outputs.values())))
-    if undecided and not traced.issuperset(unfilled):
+    if undecided and not tape.keys_behind(list(tape.outputs.values())).issuperset(unfilled):
         text = suggested_rules(plan.with_rules(text))  # for layers that the inputs never reached, names have to do
     return text or print_rules([Comment("The keys and the layouts of the two models are the same.")])
 
