@@ -14,7 +14,7 @@ from ckpt_widgets.assist.shapes import shape_hint
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import counted, listed
-from ckpt_widgets.model.adapter_names import is_factor
+from ckpt_widgets.model.names.adapters import is_factor
 from ckpt_widgets.plan.conversion import Conversion
 from ckpt_widgets.plan.hooks import Hooks
 from ckpt_widgets.plan.plan import Plan

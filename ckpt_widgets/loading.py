@@ -14,7 +14,7 @@ from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import counted, listed
-from ckpt_widgets.model.roles import is_recomputed
+from ckpt_widgets.model.names.roles import is_recomputed
 from ckpt_widgets.model.templates import fold
 from ckpt_widgets.plan.plan import FITTING, FoldedRow, Plan
 from ckpt_widgets.plan.refusal import refuse_incomplete

@@ -13,8 +13,8 @@ from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.model.names.roles import is_recomputed
 from ckpt_widgets.model.quantization.weight import is_real
-from ckpt_widgets.model.roles import is_recomputed
 from ckpt_widgets.model.ties import differ, implied_keys, shared_storage
 
 _ADAPTER_CONFIG = "adapter_config.json"

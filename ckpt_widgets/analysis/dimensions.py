@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.keys import format_ranges
-from ckpt_widgets.model.sizes import Stated, sized_axes, stated_sizes
+from ckpt_widgets.model.config_fit.stated_axes import Stated, sized_axes, stated_sizes
 from ckpt_widgets.model.templates import fold_all, split_expert
 
 

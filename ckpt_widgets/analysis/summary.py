@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ckpt_widgets.model.roles import is_attention_mask
+from ckpt_widgets.model.names.roles import is_attention_mask
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ckpt_widgets.lora.reading.layout import Layout
 from ckpt_widgets.lora.reading.modules import Note
 from ckpt_widgets.lora.reading.plain import plain_experts
 from ckpt_widgets.lora.scanning.scan import ExpertScan, scan_experts
-from ckpt_widgets.model.adapter_names import is_factor
+from ckpt_widgets.model.names.adapters import is_factor
 
 __all__ = [
     "AdapterIndex",

@@ -11,7 +11,7 @@ from ckpt_widgets.core.gc_pause import gc_paused
 from ckpt_widgets.core.strides import classify
 from ckpt_widgets.formats.contents import Contents, Tensors
 from ckpt_widgets.formats.optimizer_keys import is_optimizer_state
-from ckpt_widgets.model.kinds import kind_of
+from ckpt_widgets.model.names.kinds import kind_of
 from ckpt_widgets.model.optimizer import parameter_column
 from ckpt_widgets.model.quantization.weight import Quantized
 from ckpt_widgets.model.ties import shared_storage

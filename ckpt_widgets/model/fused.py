@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from ckpt_widgets.model.config import HEADS, KEY_HEADS, Config
-from ckpt_widgets.model.words import ideas_of
+from ckpt_widgets.model.names.words import ideas_of
 
 QKV, GATE_UP = ("query", "key", "value"), ("gate", "up")
 BLOCKS, BY_HEAD, INTERLEAVED = "one after another", "head by head", "interleaved"

@@ -5,8 +5,8 @@ from math import isqrt
 from operator import eq
 
 from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.model.names.words import ideas_of, split_leaf
 from ckpt_widgets.model.orientation import is_lookup
-from ckpt_widgets.model.words import ideas_of, split_leaf
 
 _MOST_CLASS_TOKENS = 8  # a class token, a distillation token and registers
 _MOST_COLOURS = 4

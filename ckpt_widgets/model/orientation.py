@@ -9,8 +9,8 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.model.config import Config
-from ckpt_widgets.model.kinds import EMBEDDING, kind_of
-from ckpt_widgets.model.words import split_leaf
+from ckpt_widgets.model.names.kinds import EMBEDDING, kind_of
+from ckpt_widgets.model.names.words import split_leaf
 
 # Conv1D is the Linear of transformers' GPT-2, stored [in, out] as Paddle stores its own.
 _IS_LINEAR_BY_CLASS = {"Linear": True, "Embedding": False, "EmbeddingBag": False, "Conv1D": False}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckpt_widgets.model import roles
+from ckpt_widgets.model.names import roles
 from ckpt_widgets.runs.measuring import GAP, INF, NAN, NORM, Part
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import Progress
-from ckpt_widgets.model.roles import BUFFER, roles_of
+from ckpt_widgets.model.names.roles import BUFFER, roles_of
 from ckpt_widgets.model.templates import split_expert
 from ckpt_widgets.runs.flags import FLAGS, HAS_INF, flag_parts
 from ckpt_widgets.runs.losses import Losses, read_losses

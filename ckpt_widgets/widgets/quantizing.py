@@ -11,8 +11,8 @@ import traitlets
 from ckpt_widgets.analysis.quantization_error import Measurement, measure
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import Progress
+from ckpt_widgets.model.names.words import weight_path
 from ckpt_widgets.model.quantization.writing.encoding import SCHEME_NAMES
-from ckpt_widgets.model.words import weight_path
 from ckpt_widgets.widgets.base import Page, Panel, Table, answers
 from ckpt_widgets.widgets.base.options import name_controls
 from ckpt_widgets.widgets.base.scope import Scope

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckpt_widgets.checkpoint import Checkpoint
-from ckpt_widgets.model.roles import is_attention_mask
+from ckpt_widgets.model.names.roles import is_attention_mask
 from ckpt_widgets.model.ties import config_ties_head, differ, embedding_of, heads, implied_keys, tie_classes
 
 

@@ -17,9 +17,9 @@ from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.core.scanning.scan import scan_records
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.wording import counted
-from ckpt_widgets.model import roles
 from ckpt_widgets.model.config import CONFIG_FILE
 from ckpt_widgets.model.config_fit.check import config_mismatches
+from ckpt_widgets.model.names import roles
 
 
 @dataclass(frozen=True)

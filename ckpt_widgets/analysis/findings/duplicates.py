@@ -13,8 +13,8 @@ from ckpt_widgets.core.dtypes import as_bytes
 from ckpt_widgets.core.scanning.batches import Batch, group_small, map_pieces
 from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.core.values import iter_blocks
-from ckpt_widgets.model import roles
-from ckpt_widgets.model.kinds import EMBEDDING
+from ckpt_widgets.model.names import roles
+from ckpt_widgets.model.names.kinds import EMBEDDING
 
 _FEWEST_TO_DUPLICATE = 8  # fewer values than this agree by chance
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ckpt_widgets.model import roles
+from ckpt_widgets.model.names import roles
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
 LEARNT = [roles.MATRIX, roles.UPDATE, roles.GAIN, roles.BIAS, roles.VECTOR]

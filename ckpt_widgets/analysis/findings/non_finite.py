@@ -9,7 +9,7 @@ from ckpt_widgets.analysis.findings.finding import ERROR, NOTE, Finding
 from ckpt_widgets.analysis.nonfinite import Kind, locate_nonfinite
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.tasks import Progress
-from ckpt_widgets.model import roles
+from ckpt_widgets.model.names import roles
 
 _WORDS: dict[Kind, str] = {"nan": "NaN", "inf": "infinite"}
 _MOST_TENSORS, _MOST_VALUES = 100, 2**29  # that are read again to say where

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ckpt_widgets.analysis.findings.finding import WARNING, Finding
 from ckpt_widgets.core.wording import counted
-from ckpt_widgets.model import roles
+from ckpt_widgets.model.names import roles
 from ckpt_widgets.model.templates import fold_digits
 
 # How many times the siblings' median a scale must be, above and below. Trained models reach 5 in matrices and 20 in

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ckpt_widgets.analysis.findings.finding import LEARNT, NOTE, WARNING, Finding
-from ckpt_widgets.model import roles
+from ckpt_widgets.model.names import roles
 
 _FLOAT16_OVERFLOW = 65520  # the least magnitude that rounds to infinity
 

@@ -16,9 +16,9 @@ from ckpt_widgets.core.keys import is_number
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.model import fused
 from ckpt_widgets.model.config import config_of
+from ckpt_widgets.model.names.words import PARTS, part_of
 from ckpt_widgets.model.orientation import Siblings, is_transposed
 from ckpt_widgets.model.templates import fold_digits
-from ckpt_widgets.model.words import PARTS, part_of
 from ckpt_widgets.plan.plan import FoldedRow, Plan
 from ckpt_widgets.rules import Choices, Name, Pattern, Rule, print_rule
 from ckpt_widgets.rules.ops.layout import Transpose

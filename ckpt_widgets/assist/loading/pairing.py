@@ -11,9 +11,9 @@ from ckpt_widgets.assist.suggest import suggested_rules
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.model.roles import is_recomputed
+from ckpt_widgets.model.names.roles import is_recomputed
+from ckpt_widgets.model.names.words import LEAVES, ideas_of, split_leaf, words_of
 from ckpt_widgets.model.templates import fold
-from ckpt_widgets.model.words import LEAVES, ideas_of, split_leaf, words_of
 from ckpt_widgets.plan.plan import FITTING, Plan
 from ckpt_widgets.rules import Name, Pattern, Rule, parse, print_rules, replace_line
 from ckpt_widgets.rules.ops.adapting import Adapting

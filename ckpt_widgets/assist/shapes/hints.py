@@ -9,9 +9,9 @@ from math import isqrt, prod
 from ckpt_widgets.assist.shapes.solver import STACKED, Fit, rearrangements, resizing, squeezed
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.model.inputs import class_tokens, is_position_table
-from ckpt_widgets.model.meanings import ROLES, meaning_of
+from ckpt_widgets.model.names.meanings import ROLES, meaning_of
+from ckpt_widgets.model.names.words import split_leaf
 from ckpt_widgets.model.templates import fold
-from ckpt_widgets.model.words import split_leaf
 from ckpt_widgets.rules.ops.adapting import Channels, Grow, ResizeGrid
 from ckpt_widgets.rules.ops.base import Drop
 from ckpt_widgets.rules.ops.layout import Pad, Reshape, Transpose

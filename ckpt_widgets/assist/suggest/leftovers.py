@@ -8,7 +8,7 @@ from ckpt_widgets.assist.shapes.solver import resizing
 from ckpt_widgets.assist.suggest.values.fingerprints import Records
 from ckpt_widgets.assist.writing.names import shared_length
 from ckpt_widgets.core.dtypes import ITEMSIZE, is_floating
-from ckpt_widgets.model.roles import is_recomputed
+from ckpt_widgets.model.names.roles import is_recomputed
 from ckpt_widgets.model.templates import fold
 from ckpt_widgets.model.ties import embedding_of, heads
 from ckpt_widgets.rules.ops.base import Copy

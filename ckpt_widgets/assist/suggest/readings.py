@@ -12,9 +12,9 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.keys import is_number
 from ckpt_widgets.model.config import config_of
 from ckpt_widgets.model.fused import possible_head_counts
-from ckpt_widgets.model.meanings import meaning_of
+from ckpt_widgets.model.names.meanings import meaning_of
+from ckpt_widgets.model.names.words import LEAVES
 from ckpt_widgets.model.templates import fold
-from ckpt_widgets.model.words import LEAVES
 from ckpt_widgets.plan.plan import FITTING, FoldedRow, Plan
 from ckpt_widgets.rules import Choices, Comment, Line, Name, Pattern, Rule, RuleError, print_name, print_rule
 from ckpt_widgets.rules.ops.base import Op

@@ -26,12 +26,12 @@ from ckpt_widgets.export.request import Output, Request
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.folders import file_names
 from ckpt_widgets.formats.folders.sidecars import read_json
-from ckpt_widgets.model.adapter_names import is_factor
 from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE
 from ckpt_widgets.model.config_fit.edit import ConfigEdit
 from ckpt_widgets.model.config_fit.head import untied_tensors
 from ckpt_widgets.model.folders import PLAIN, diffusers, kind_of_folder, modules_of, peft
 from ckpt_widgets.model.folders.kind import FolderKind
+from ckpt_widgets.model.names.adapters import is_factor
 from ckpt_widgets.model.quantization.plain import SETTINGS_FILES
 from ckpt_widgets.model.quantization.writing.config import loading_limit, quantization_config
 

@@ -16,7 +16,7 @@ from ckpt_widgets.export.ledger import MOST_NAMED, Ledger
 from ckpt_widgets.export.request import Request, WeightFiles
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.writers.writer import Payload, Writer
-from ckpt_widgets.model.kinds import EMBEDDING, kind_of
+from ckpt_widgets.model.names.kinds import EMBEDDING, kind_of
 from ckpt_widgets.model.quantization.binding import bind_quantized
 from ckpt_widgets.model.ties import shared_storage
 

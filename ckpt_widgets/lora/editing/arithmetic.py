@@ -15,7 +15,7 @@ from ckpt_widgets.lora.editing.low_rank import of_product, relative_error
 from ckpt_widgets.lora.editing.styles import parts_of
 from ckpt_widgets.lora.reading.config import AdapterConfig
 from ckpt_widgets.lora.reading.modules import Module
-from ckpt_widgets.model.adapter_names import SAVED_COPY, unwrap
+from ckpt_widgets.model.names.adapters import SAVED_COPY, unwrap
 
 Term = tuple[Module, float]  # a module, and its adapter's weight in the sum
 

@@ -20,9 +20,9 @@ from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
 from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.config import FILE_SETTINGS, HEADER_ENTRY, SCALE_SETTINGS, uses_root
 from ckpt_widgets.lora.reading.modules import FUSED, STACKED, Module
-from ckpt_widgets.model.adapter_names import PEFT_PREFIX
 from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE
-from ckpt_widgets.model.pipeline_parts import is_flattened, split_part
+from ckpt_widgets.model.names.adapters import PEFT_PREFIX
+from ckpt_widgets.model.names.pipeline_parts import is_flattened, split_part
 
 # A config's version says which way round PEFT's fused updates go.
 VERSION_BY_ORIENTATION = {"transposed": "0.18.0", "standard": "0.19.0"}

@@ -11,10 +11,10 @@ from ckpt_widgets.lora.editing.draft import Draft
 from ckpt_widgets.lora.editing.from_updates import Update, draft_for, is_stack, spectra_of, update_of
 from ckpt_widgets.lora.editing.low_rank import relative_error
 from ckpt_widgets.lora.merging.base import Base
-from ckpt_widgets.model.kinds import NORMALIZATION, kind_of
-from ckpt_widgets.model.roles import is_recomputed
+from ckpt_widgets.model.names.kinds import NORMALIZATION, kind_of
+from ckpt_widgets.model.names.roles import is_recomputed
+from ckpt_widgets.model.names.words import weight_path
 from ckpt_widgets.model.ties import differ
-from ckpt_widgets.model.words import weight_path
 
 
 def extracted(base: Checkpoint, tuned: Checkpoint, rank: int) -> tuple[Draft, dict[str, float]]:

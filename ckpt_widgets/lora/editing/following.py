@@ -13,8 +13,8 @@ from ckpt_widgets.lora.reading.adapter import read_adapter
 from ckpt_widgets.lora.reading.config import HEADER_ENTRY
 from ckpt_widgets.lora.reading.modules import Module
 from ckpt_widgets.lora.reading.whole_model import holds_base
-from ckpt_widgets.model.adapter_names import SAVED_COPY, find_pairs, unwrap
 from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE
+from ckpt_widgets.model.names.adapters import SAVED_COPY, find_pairs, unwrap
 from ckpt_widgets.plan.conversion import Conversion
 
 _ADVICE = (

@@ -17,10 +17,10 @@ from ckpt_widgets.lora.merging.fit import fit_adapter
 from ckpt_widgets.lora.merging.placing import OK
 from ckpt_widgets.lora.reading.adapter import parameter_order, read_adapter
 from ckpt_widgets.lora.reading.modules import DENSE, ERROR, FUSED, STACKED, Module
-from ckpt_widgets.model.adapter_names import PEFT_PREFIX
 from ckpt_widgets.model.config import config_of
+from ckpt_widgets.model.names.adapters import PEFT_PREFIX
+from ckpt_widgets.model.names.words import names_experts, weight_path
 from ckpt_widgets.model.orientation import experts_put_inputs_first, is_conv1d, is_lookup
-from ckpt_widgets.model.words import names_experts, weight_path
 
 
 class Update(NamedTuple):

@@ -25,9 +25,9 @@ from ckpt_widgets.lora.merging.values import merged_record
 from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.layout import repeated
 from ckpt_widgets.lora.reading.modules import ERROR
-from ckpt_widgets.model.adapter_names import PEFT_PREFIX
-from ckpt_widgets.model.pipeline_parts import split_part
-from ckpt_widgets.model.words import weight_path
+from ckpt_widgets.model.names.adapters import PEFT_PREFIX
+from ckpt_widgets.model.names.pipeline_parts import split_part
+from ckpt_widgets.model.names.words import weight_path
 from ckpt_widgets.plan.plan import FITTING, Plan
 from ckpt_widgets.rules import Rule, print_rules
 from ckpt_widgets.rules.ops.base import Dequantize

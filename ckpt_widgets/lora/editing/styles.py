@@ -28,9 +28,9 @@ from ckpt_widgets.lora.editing.draft import (
 )
 from ckpt_widgets.lora.reading.config import AdapterConfig
 from ckpt_widgets.lora.reading.modules import FUSED, PER_EXPERT, STACKED, Module
-from ckpt_widgets.model.adapter_names import PEFT_PREFIX, SAVED_COPY, unwrap
-from ckpt_widgets.model.pipeline_parts import is_flattened, kohya_path, likely_part, split_part
-from ckpt_widgets.model.words import projection_of
+from ckpt_widgets.model.names.adapters import PEFT_PREFIX, SAVED_COPY, unwrap
+from ckpt_widgets.model.names.pipeline_parts import is_flattened, kohya_path, likely_part, split_part
+from ckpt_widgets.model.names.words import projection_of
 from ckpt_widgets.plan.warning import warn_caller
 
 STYLES = ("peft", "diffusers", "kohya")

@@ -9,11 +9,11 @@ from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.model.config import config_of
-from ckpt_widgets.model.pipeline_parts import flat_spellings, is_flattened
+from ckpt_widgets.model.names.pipeline_parts import flat_spellings, is_flattened
+from ckpt_widgets.model.names.words import projection_of, weight_path
 from ckpt_widgets.model.quantization.plain import helper_keys, in_plain_orientation, marker_keys, readable
 from ckpt_widgets.model.templates import split_expert
 from ckpt_widgets.model.ties import declared_ties
-from ckpt_widgets.model.words import projection_of, weight_path
 
 
 class Piece(NamedTuple):

@@ -25,10 +25,10 @@ from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.modules import ERROR, INFO, WARNING, Note
 from ckpt_widgets.lora.scanning.assumptions import Assumptions, layout_assumptions
 from ckpt_widgets.lora.scanning.summary import problem_notes, rank_notes
-from ckpt_widgets.model.adapter_names import SAVED_COPY, TOKENS, unwrap
-from ckpt_widgets.model.kinds import EMBEDDING, kind_of
-from ckpt_widgets.model.pipeline_parts import split_part
-from ckpt_widgets.model.words import weight_path
+from ckpt_widgets.model.names.adapters import SAVED_COPY, TOKENS, unwrap
+from ckpt_widgets.model.names.kinds import EMBEDDING, kind_of
+from ckpt_widgets.model.names.pipeline_parts import split_part
+from ckpt_widgets.model.names.words import weight_path
 
 UNSUPPORTED = "unsupported"
 

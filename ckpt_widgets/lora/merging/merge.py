@@ -30,9 +30,9 @@ from ckpt_widgets.lora.reading.whole_model import adapter_half, base_half, holds
 from ckpt_widgets.lora.scanning.scan import scan_experts
 from ckpt_widgets.lora.scanning.summary import non_finite_notes
 from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE
+from ckpt_widgets.model.names.words import weight_path
 from ckpt_widgets.model.quantization.plain import plain_config, plain_metadata
 from ckpt_widgets.model.ties import heads, tie_scales_output
-from ckpt_widgets.model.words import weight_path
 from ckpt_widgets.plan.plan import Plan
 from ckpt_widgets.plan.warning import warn_caller
 

@@ -10,10 +10,10 @@ from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.lora.merging.base import Base, Piece, Weight
 from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.modules import DENSE, PER_EXPERT, STACKED, Module
-from ckpt_widgets.model.adapter_names import unwrap
+from ckpt_widgets.model.names.adapters import unwrap
+from ckpt_widgets.model.names.words import PROJECTIONS, projection_of
 from ckpt_widgets.model.orientation import experts_put_inputs_first, is_conv1d, is_named_conv1d
 from ckpt_widgets.model.templates import split_expert
-from ckpt_widgets.model.words import PROJECTIONS, projection_of
 
 OK, MISSING, SHAPE_MISMATCH, AMBIGUOUS, INCOMPLETE = "ok", "missing", "shape_mismatch", "ambiguous", "incomplete"
 

@@ -19,9 +19,9 @@ from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.lora.merging.base import Base
 from ckpt_widgets.lora.merging.placing import INCOMPLETE, MISSING, OK, SHAPE_MISMATCH
 from ckpt_widgets.lora.reading.adapter import AdapterIndex
-from ckpt_widgets.model.adapter_names import DIFFERENCE, IA3, KOHYA_DORA, LOHA, LOKR, TOKENS, VariantKeys, unwrap
+from ckpt_widgets.model.names.adapters import DIFFERENCE, IA3, KOHYA_DORA, LOHA, LOKR, TOKENS, VariantKeys, unwrap
+from ckpt_widgets.model.names.words import weight_path
 from ckpt_widgets.model.orientation import is_conv1d
-from ckpt_widgets.model.words import weight_path
 
 Step = Callable[[np.ndarray], np.ndarray]  # from a weight in float32 or float64, to its new values
 

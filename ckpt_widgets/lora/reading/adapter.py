@@ -19,7 +19,8 @@ from ckpt_widgets.lora.reading.config import AdapterConfig, read_config
 from ckpt_widgets.lora.reading.layout import Layout, Views, orient, rank_of, repeated, unfuse
 from ckpt_widgets.lora.reading.modules import DENSE, FUSED, PER_EXPERT, STACKED, Module
 from ckpt_widgets.lora.reading.plain import plain_experts
-from ckpt_widgets.model.adapter_names import (
+from ckpt_widgets.model.config import expert_count
+from ckpt_widgets.model.names.adapters import (
     PairKeys,
     VariantKeys,
     absent_key,
@@ -28,9 +29,8 @@ from ckpt_widgets.model.adapter_names import (
     is_numbered_expert,
     unwrap,
 )
-from ckpt_widgets.model.config import expert_count
+from ckpt_widgets.model.names.words import PROJECTIONS, is_projection, names_experts, projection_of
 from ckpt_widgets.model.templates import split_expert
-from ckpt_widgets.model.words import PROJECTIONS, is_projection, names_experts, projection_of
 
 
 @dataclass(frozen=True)

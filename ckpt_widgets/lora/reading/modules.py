@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Final, Literal, NamedTuple
 
 from ckpt_widgets.lora.reading.layout import Views
-from ckpt_widgets.model.adapter_names import unwrap
+from ckpt_widgets.model.names.adapters import unwrap
 
 DENSE, PER_EXPERT, STACKED, FUSED = "dense", "per-expert", "stacked", "fused"
 

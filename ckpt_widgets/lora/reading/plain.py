@@ -6,9 +6,9 @@ from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.lora.reading.layout import Views, repeated
 from ckpt_widgets.lora.reading.modules import PER_EXPERT, STACKED, Module
 from ckpt_widgets.model.config import expert_count
+from ckpt_widgets.model.names.words import is_projection, names_experts, weight_path
 from ckpt_widgets.model.quantization.plain import helper_keys, readable, true_shape
 from ckpt_widgets.model.templates import split_expert
-from ckpt_widgets.model.words import is_projection, names_experts, weight_path
 
 
 def plain_experts(checkpoint: Checkpoint) -> Iterator[Module]:

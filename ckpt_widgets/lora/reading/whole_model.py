@@ -5,8 +5,8 @@ from dataclasses import replace
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.lora.reading.config import read_config
-from ckpt_widgets.model.adapter_names import SAVED_COPY, find_pairs, find_variants, unwrap
 from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE
+from ckpt_widgets.model.names.adapters import SAVED_COPY, find_pairs, find_variants, unwrap
 
 
 def holds_base(checkpoint: Checkpoint) -> bool:

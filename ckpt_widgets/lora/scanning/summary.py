@@ -13,7 +13,7 @@ from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.modules import DENSE, ERROR, FUSED, INFO, STACKED, WARNING, Level, Module, Note
 from ckpt_widgets.lora.scanning.assumptions import may_hold_experts
 from ckpt_widgets.lora.scanning.flags import DEAD, NON_FINITE, OUTLIER, UNTRAINED
-from ckpt_widgets.model.roles import is_mask
+from ckpt_widgets.model.names.roles import is_mask
 from ckpt_widgets.model.templates import split_layer
 
 _MOST_PROBLEMS = 10

@@ -8,7 +8,6 @@ from ckpt_widgets.core.keys import format_ranges
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.folders import file_names
-from ckpt_widgets.model.adapter_names import is_factor
 from ckpt_widgets.model.config import KEY_HEADS, VOCABULARY, Config, Model, config_of
 from ckpt_widgets.model.config_fit.fields import (
     LABELS,
@@ -20,6 +19,7 @@ from ckpt_widgets.model.config_fit.fields import (
     sections,
     shapes_of,
 )
+from ckpt_widgets.model.names.adapters import is_factor
 from ckpt_widgets.model.quantization.binding import bind_quantized
 from ckpt_widgets.model.ties import embedding_of, heads
 

@@ -11,7 +11,7 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.model.config import config_of
-from ckpt_widgets.model.roles import is_norm_gain
+from ckpt_widgets.model.names.roles import is_norm_gain
 from ckpt_widgets.plan.engine.building import Builder
 from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.engine.sides import Side

@@ -11,7 +11,7 @@ from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents
-from ckpt_widgets.model.adapter_names import is_factor
+from ckpt_widgets.model.names.adapters import is_factor
 from ckpt_widgets.widgets.base import Panel, Scope, View, as_scope
 from ckpt_widgets.widgets.base.view import Choice, Role
 from ckpt_widgets.widgets.diff import DiffPanel

@@ -32,7 +32,7 @@ from ckpt_widgets.lora.scanning.assumptions import layout_assumptions
 from ckpt_widgets.lora.scanning.detail import Detail, Expert, as_stored, describe_expert, expert_at, raw_values
 from ckpt_widgets.lora.scanning.flags import FLAGS, UNTRAINED
 from ckpt_widgets.lora.scanning.grid import MATRICES, METRICS, Grid, grids
-from ckpt_widgets.model.adapter_names import is_factor
+from ckpt_widgets.model.names.adapters import is_factor
 from ckpt_widgets.widgets.base import Page, Panel, Tone, answers
 from ckpt_widgets.widgets.base.options import name_controls
 from ckpt_widgets.widgets.base.panel import Request

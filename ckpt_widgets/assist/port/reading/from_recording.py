@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ckpt_widgets.model.words import BIAS, LEAVES, MEAN, VARIANCE, WEIGHT
+from ckpt_widgets.model.names.words import BIAS, LEAVES, MEAN, VARIANCE, WEIGHT
 from ckpt_widgets.verify.closeness import relative_error
 from ckpt_widgets.verify.recording import Recording
 from ckpt_widgets.verify.tracing.tape import Contraction, Convolution, Kind, Node, Tape

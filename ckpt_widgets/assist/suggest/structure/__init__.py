@@ -13,7 +13,7 @@ from ckpt_widgets.assist.suggest.structure.review import reviewed
 from ckpt_widgets.assist.suggest.structure.scoring import MOST_ANCHORS, Anchor
 from ckpt_widgets.assist.suggest.structure.sides import Problem, Side
 from ckpt_widgets.assist.suggest.structure.units import Unit, families_of
-from ckpt_widgets.model.words import WEIGHT
+from ckpt_widgets.model.names.words import WEIGHT
 
 
 def structural_links(problem: Problem, known: list[Link]) -> list[Link]:

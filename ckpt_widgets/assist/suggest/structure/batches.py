@@ -7,7 +7,7 @@ from itertools import zip_longest
 from math import prod
 
 from ckpt_widgets.assist.suggest.structure.units import Families, Unit
-from ckpt_widgets.model.words import ideas_of
+from ckpt_widgets.model.names.words import ideas_of
 
 _MOST_FAMILIES = 500  # more than any model whose layers are numbered has
 _BATCH = 200

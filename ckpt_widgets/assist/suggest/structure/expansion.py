@@ -12,7 +12,7 @@ from ckpt_widgets.assist.suggest.structure.series import Series
 from ckpt_widgets.assist.suggest.structure.sides import Problem, Side
 from ckpt_widgets.assist.suggest.structure.units import Unit
 from ckpt_widgets.model import fused
-from ckpt_widgets.model.words import WEIGHT
+from ckpt_widgets.model.names.words import WEIGHT
 from ckpt_widgets.rules.ops.layout import Transpose
 from ckpt_widgets.rules.ops.parts import Concat, Split
 

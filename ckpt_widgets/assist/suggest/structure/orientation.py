@@ -8,8 +8,8 @@ from ckpt_widgets.assist.suggest.structure.review import Reviewed
 from ckpt_widgets.assist.suggest.structure.series import Series, ways_between
 from ckpt_widgets.assist.suggest.structure.sides import Problem, Side
 from ckpt_widgets.core.strides import Shape
+from ckpt_widgets.model.names.words import BIAS
 from ckpt_widgets.model.orientation import Siblings, is_linear_by_native_name
-from ckpt_widgets.model.words import BIAS
 
 
 class Orientation:

@@ -22,7 +22,7 @@ from ckpt_widgets.assist.suggest.structure.scoring import (
 from ckpt_widgets.assist.suggest.structure.series import CUT, IN_ORDER, NESTED, Series, is_staged
 from ckpt_widgets.assist.suggest.structure.sides import Side
 from ckpt_widgets.core.keys import is_number, natural_order
-from ckpt_widgets.model.meanings import ROLES, VAGUE
+from ckpt_widgets.model.names.meanings import ROLES, VAGUE
 
 # The weights were tuned on benchmarks/pairs. Equal names score 1.
 # How much it counts that two siblings stand in the same order on both sides, by what tells their order.

@@ -12,8 +12,8 @@ from scipy import sparse
 from ckpt_widgets.assist.suggest.structure.series import CUT, IN_ORDER, NESTED, REVERSED, WHOLE, Series, ways_between
 from ckpt_widgets.assist.suggest.structure.sides import Side
 from ckpt_widgets.assist.suggest.structure.units import Unit
-from ckpt_widgets.model.meanings import ROLES
-from ckpt_widgets.model.words import BIAS, COUNT
+from ckpt_widgets.model.names.meanings import ROLES
+from ckpt_widgets.model.names.words import BIAS, COUNT
 
 _T = TypeVar("_T")
 Match = tuple[Series, Series]

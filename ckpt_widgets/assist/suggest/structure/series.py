@@ -18,9 +18,9 @@ from rapidfuzz.distance import Indel
 from ckpt_widgets.assist.shapes.solver import Fit, fits
 from ckpt_widgets.assist.suggest.structure.units import HOLE, Families, Unit
 from ckpt_widgets.core.strides import Shape
-from ckpt_widgets.model.meanings import Meaning, meaning_of, merged
+from ckpt_widgets.model.names.meanings import Meaning, meaning_of, merged
+from ckpt_widgets.model.names.words import words_of
 from ckpt_widgets.model.templates import filled
-from ckpt_widgets.model.words import words_of
 
 _T = TypeVar("_T")
 _MOST_NAMES = 8  # a number with more values than this counts repeats

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.formats.contents import Joined, Tensors
-from ckpt_widgets.model.aliases import aliases_of
 from ckpt_widgets.model.config import Config
+from ckpt_widgets.model.names.aliases import aliases_of
 from ckpt_widgets.model.orientation import framework_puts_inputs_first
 
 

@@ -8,8 +8,8 @@ import msgspec
 
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
+from ckpt_widgets.model.names.words import LEAVES, WEIGHT, split_leaf
 from ckpt_widgets.model.templates import fold_digits, numbers_in
-from ckpt_widgets.model.words import LEAVES, WEIGHT, split_leaf
 
 HOLE = "\0"  # where a template had a number; a key may hold a "#" of its own
 

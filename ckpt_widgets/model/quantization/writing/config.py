@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.model.names.words import split_leaf
 from ckpt_widgets.model.quantization.writing.encoding import CODES, Layout, encoder_of
 from ckpt_widgets.model.templates import fold, split_expert
-from ckpt_widgets.model.words import split_leaf
 
 _FORMATS = {"int8": "int-quantized", "float8": "float-quantized", "int4": "pack-quantized"}
 

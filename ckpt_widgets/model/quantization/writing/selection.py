@@ -5,11 +5,11 @@ import re
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.model.config import Config, Model
-from ckpt_widgets.model.kinds import EMBEDDING, NORMALIZATION, kind_of
+from ckpt_widgets.model.names.kinds import EMBEDDING, NORMALIZATION, kind_of
+from ckpt_widgets.model.names.roles import is_mask, is_recomputed
+from ckpt_widgets.model.names.words import split_leaf
 from ckpt_widgets.model.orientation import is_conv1d
-from ckpt_widgets.model.roles import is_mask, is_recomputed
 from ckpt_widgets.model.ties import declared_ties, shared_storage
-from ckpt_widgets.model.words import split_leaf
 
 NO_MATRIX = "no matrix"
 TIED = "tied weights"

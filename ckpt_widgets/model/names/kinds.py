@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.model.names.words import BIAS, LEAVES, WEIGHT, WRAPPERS, ideas_of
 from ckpt_widgets.model.templates import fold
-from ckpt_widgets.model.words import BIAS, LEAVES, WEIGHT, WRAPPERS, ideas_of
 
 ATTENTION, FEED_FORWARD, CONVOLUTION = "attention", "feed-forward", "convolution"
 EMBEDDING, NORMALIZATION, OTHER = "embedding", "normalization", "other"

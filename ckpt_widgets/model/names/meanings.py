@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ckpt_widgets.model.words import IDEAS, PARTS, ideas_of, words_of
+from ckpt_widgets.model.names.words import IDEAS, PARTS, ideas_of, words_of
 
 VAGUE = {"block", "linear", "model", "self"}
 

@@ -6,9 +6,9 @@ from functools import lru_cache
 import pandas as pd
 
 from ckpt_widgets.core.dtypes import ITEMSIZE, is_floating
-from ckpt_widgets.model.kinds import NORMALIZATION
+from ckpt_widgets.model.names.kinds import NORMALIZATION
+from ckpt_widgets.model.names.words import ideas_of, split_leaf
 from ckpt_widgets.model.templates import fold_all
-from ckpt_widgets.model.words import ideas_of, split_leaf
 
 MATRIX = "matrix"  # learnt, and never constant in a working model
 UPDATE = "update"  # the factor of an adapter that starts at zero
