@@ -202,3 +202,13 @@ def test_a_folder_without_weights_says_so(tmp_path):
     (tmp_path / "notes.txt").write_text("hello")
     with pytest.raises(cw.CheckpointError, match="holds no checkpoint"):
         cw.Checkpoint(tmp_path)
+
+
+def test_a_pipeline_names_a_variant_by_the_group_that_opens_it(tmp_path):
+    (tmp_path / "unet").mkdir()
+    (tmp_path / "model_index.json").write_text('{"unet": ["diffusers", "UNet2DModel"]}')
+    for name, dtype in (("", torch.float32), (".fp16", torch.float16)):
+        save_file({"w": torch.ones(2, dtype=dtype)}, tmp_path / f"unet/diffusion_pytorch_model{name}.safetensors")
+    (problem,) = cw.Checkpoint(tmp_path).problems
+    assert "in another dtype" in problem
+    assert cw.Checkpoint(tmp_path, group=problem.split("'")[1])["w"].dtype == torch.float16

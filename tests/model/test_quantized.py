@@ -158,6 +158,11 @@ ROTATION = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
         ({"fc.weight": FLOAT8, "fc.dequant_factor": ONE}, {}, "with dequant_factor"),
         ({"fc.kernel": FLOAT8.view(torch.int8), "fc.kernel_scales": ONE}, {}, "int8 values with scales"),
         ({"fc.weight": FLOAT8, "fc.gain": ONE}, {}, "with gain"),
+        ({"fc.weight": FLOAT8, "fc.weight.gain": ONE}, {}, "with gain"),
+        ({"fc.weight": FLOAT8, "fc_factor": ONE}, {}, "with factor"),
+        ({"fc.weight": FLOAT8, "fc.codec.scale": ONE}, {}, "with codec.scale"),
+        ({"fc.weight": FLOAT8, "scales.fc": torch.ones(2, 2)}, {}, "with scales"),
+        ({"fc.weight": FLOAT8, "gains.fc.weight": ONE}, {}, "with gains"),
         ({"fc.quant_weight": FLOAT8, "fc.scale": ONE}, {}, "with scale"),
         (
             {"fc.W_q": FLOAT8.view(torch.uint8)} | {f"fc.{name}": ONE.clone() for name in ["zero", *"abcdefghi"]},
@@ -194,6 +199,22 @@ def test_what_is_not_understood_is_a_problem_and_is_refused(tmp_path, tensors, s
 def test_narrow_tensors_that_are_no_packed_weights_stay_plain():
     buffers = {"attn.relative_position_index": torch.ones(4, 4).int(), "attn.bias": torch.ones(1, 1, 4, 4).byte()}
     assert not cw.Checkpoint(buffers | {"attn.logit_scale": ONE, "fc.weight": FLOAT8, "fc.bias": ONE}).quantized
+
+
+def test_layers_with_similar_names_are_no_scales():
+    others = ("fc_norm.weight", "fc_norm.scale", "head.fc.weight", "fc.lora_A.weight", "fc_bias")
+    assert not cw.Checkpoint({"fc.weight": FLOAT8} | {key: torch.ones(len(FLOAT8)) for key in others}).quantized
+
+
+@pytest.mark.parametrize("rules", ["^ | dequantize | quantize int8", "^ | dequantize\n^ | quantize int8"])
+def test_a_new_scheme_starts_from_the_plain_name_and_orientation(tmp_path, rules):
+    layer = GPTQ | {"fc.scales": torch.rand(2, 32) + 1}
+    checkpoint = folder_of(tmp_path, layer, quant_method="gptq")
+    cw.Converter(checkpoint, rules="^ | dequantize").export(tmp_path / "plain", progress=False)
+    direct = cw.Converter(checkpoint, rules=rules).state_dict()
+    in_two_steps = cw.Converter(tmp_path / "plain", rules="^ | quantize int8").state_dict()
+    assert direct.keys() == {"fc.weight", "fc.weight_scale"}
+    assert all(torch.equal(direct[key], value) for key, value in in_two_steps.items())
 
 
 def test_any_part_of_a_stack_decodes_as_it_does_in_the_whole():

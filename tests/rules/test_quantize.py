@@ -92,6 +92,12 @@ def test_a_quantized_source_must_be_dequantized_first():
     assert "layers.0.fc.weight_packed" in cw.Converter(packed, rules="^ | dequantize | quantize int4").state_dict()
 
 
+def test_int4_is_quantized_again_under_the_new_scheme_s_keys():
+    packed = cw.Converter(layers(), rules="^ | quantize int4").state_dict()
+    again = cw.Converter(packed, rules="^ | dequantize | quantize int8").state_dict()
+    assert again.keys() == cw.Converter(layers(), rules="^ | quantize int8").state_dict().keys()
+
+
 def test_a_nan_has_no_error_and_stops_the_export():
     tensors = layers()
     tensors["layers.1.fc.weight"][5, 5] = torch.nan

@@ -104,6 +104,8 @@ def _passed_over(other: Candidate, best: Candidate, shown: Tensors, *, may_sampl
     way_out = f"It is not counted; open it with group={other.name!r}."
     if not shared:
         return [f"{other.name} holds {counted(len(theirs), 'tensor')} under other keys than {best.name}. {way_out}"]
+    if file_names.is_variant(other.name) and _is_cast_copy(theirs, shown):
+        return [f"{other.name} has the keys and shapes of {best.name}, which is shown, in another dtype. {way_out}"]
     differing = [
         key for key in shared if (theirs[key].shape, theirs[key].dtype) != (shown[key].shape, shown[key].dtype)
     ]
@@ -123,6 +125,12 @@ def _passed_over(other: Candidate, best: Candidate, shown: Tensors, *, may_sampl
         f"{'; ' if details else ''}{'; '.join(details)}. It may be a copy, a stale leftover, another step of "
         f"the run{'' if is_other_format else ', or a rank piece (join= joins those)'}. {way_out}"
     ]
+
+
+def _is_cast_copy(first: Tensors, second: Tensors) -> bool:
+    if first.keys() != second.keys() or any(record.shape != second[key].shape for key, record in first.items()):
+        return False
+    return any(record.dtype != second[key].dtype for key, record in first.items())
 
 
 def _samples_agree(first: TensorRecord, second: TensorRecord) -> bool:

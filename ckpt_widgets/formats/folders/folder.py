@@ -295,7 +295,9 @@ def _pipeline(parts: dict[str, Contents]) -> Contents:
     groups = {MAIN_GROUP: tensors}
     for name, part in parts.items():
         groups |= {f"{name}/{group}": others for group, others in list(part.groups.items())[1:]}
-    problems = [problem for part in parts.values() for problem in part.problems]
+    problems = [
+        problem.replace("group='", f"group='{name}/") for name, part in parts.items() for problem in part.problems
+    ]
     gaps = [gap for part in parts.values() for gap in part.gaps]
     return Contents(groups, {name: part.meta for name, part in parts.items()}, problems, gaps=gaps)
 

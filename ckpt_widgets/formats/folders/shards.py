@@ -101,7 +101,8 @@ class ShardIndex:
         if missing := [name for name in errors if not self.folder.child(name).is_file()]:
             raise CheckpointError(
                 f"{self.location} names {counted(len(self.shards), 'shard')}, but {listed(missing)} "
-                f"{'is' if len(missing) == 1 else 'are'} missing from its folder. Download the whole set again."
+                f"{'is' if len(missing) == 1 else 'are'} missing from its folder. Download the whole set again. "
+                "To open the other shards as an incomplete model, move the index out of the folder."
             )
         parts = {name: part for name, part in opened.items() if isinstance(part, Contents)}
         if errors and not (skip_unreadable and parts):

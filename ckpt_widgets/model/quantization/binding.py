@@ -110,7 +110,10 @@ class _Siblings:
         self._sorted = sorted(tensors.keys() - claimed)
         self._by_module: dict[str, dict[str, str]] = {}
         self._scales: dict[str, dict[str, str]] = {}
+        self._by_tail: dict[str, dict[str, str]] = {}
         for key in self._sorted:
+            head, _, tail = key.partition(".")
+            self._by_tail.setdefault(tail, {})[head] = key
             module, _, leaf = key.rpartition(".")
             self._by_module.setdefault(module, {})[leaf] = key
 
@@ -122,6 +125,10 @@ class _Siblings:
         if module not in self._scales:
             self._scales[module] = _scale_like(self.in_module(module))
         return self._scales[module]
+
+    def under_a_prefix(self, tail: str) -> dict[str, str]:
+        """The keys that are one segment and then `tail`, by that segment."""
+        return self._by_tail.get(tail, {})
 
     def named_after(self, stem: str) -> dict[str, str]:
         """The keys that go on from `stem`, by the rest of the name."""
@@ -172,13 +179,35 @@ def _unknown_packing(layer: Layer, siblings: _Siblings) -> Quantized | None:
     if not helpers and (len(beside) <= _MOST_IN_A_LAYER or (is_named_weight and layer.module)):
         helpers = siblings.scales_in(layer.module)
     if not helpers and layer.leaf in ("weight", "kernel") and layer.module:  # a plain layer has a bias and no more
-        wide = (name for name, key in beside.items() if not layer.tensors[key].dtype.startswith(_NARROW_DTYPES))
-        helpers = {name: beside[name] for name in wide if not _HARMLESS.search(name)}
+        helpers = _wide(beside, layer) or _scales_elsewhere(layer, siblings)
     is_declared = layer.leaf in _PACKED_NAMES or (layer.settings.method and len(record.shape) > 1)
     if not helpers and not is_declared:
         return None
     cause = f"no known scheme has {record.dtype} values with {listed(helpers) or 'no scales'}"
     return _refused(layer.key, Quantized("packed", helpers, None, plain_key=layer.key), cause)
+
+
+def _wide(siblings: dict[str, str], layer: Layer) -> dict[str, str]:
+    wide = {name: key for name, key in siblings.items() if not layer.tensors[key].dtype.startswith(_NARROW_DTYPES)}
+    return {name: key for name, key in wide.items() if not _HARMLESS.search(name)}
+
+
+def _scales_elsewhere(layer: Layer, siblings: _Siblings) -> dict[str, str]:
+    """Tensors outside `fc` that are named for it: `fc.weight.gain`, `fc_factor`, `fc.q.scale`, `scales.fc.weight`."""
+    if inside := _wide(siblings.named_after(layer.key), layer):
+        return inside
+    after = _wide(siblings.named_after(layer.module), layer)
+    under = _wide(siblings.under_a_prefix(layer.key) | siblings.under_a_prefix(layer.module), layer)
+    # Other layers are named so too (`fc_norm.weight`, `head.fc.weight`), so the name or the shape must say more.
+    found = {name: key for name, key in after.items() if "." not in name and _may_scale(layer.tensors[key], layer)}
+    found |= {name: key for name, key in under.items() if layer.tensors[key].numel == 1}
+    children = {name: key for name, key in after.items() if key.startswith(layer.prefix)}
+    return found | {name: key for name, key in (children | under).items() if _A_HELPER.search(name.rpartition(".")[2])}
+
+
+def _may_scale(record: TensorRecord, layer: Layer) -> bool:
+    """Whether it has one number for the whole weight, or one for each row."""
+    return record.numel in (1, layer.record.shape[0])
 
 
 def _scale_like(siblings: dict[str, str]) -> dict[str, str]:

@@ -49,6 +49,13 @@ def in_plain_orientation(record: TensorRecord, weight: Quantized) -> TensorRecor
     return swapped(record) if weight.is_transposed and len(record.shape) > 1 else record
 
 
+def with_plain_ending(key: str, stored_key: str, weight: Quantized) -> str:
+    """A dequantized weight's new key, ending as in the plain model. Empty if the rules have changed that ending."""
+    depth = weight.plain_key.count(".")
+    packed_end, plain_end = (each.split(".", depth)[-1] for each in (stored_key, weight.plain_key))
+    return key.removesuffix(packed_end) + plain_end if f".{key}".endswith(f".{packed_end}") else ""
+
+
 def marker_keys(tensors: Tensors) -> list[str]:
     """The tensors of a quantized model that its plain model has no place for, and that belong to no weight."""
     leaves = {key: key.rpartition(".")[2] for key in tensors if key.endswith(_MARKERS + _RUN_TIME_SCALES)}

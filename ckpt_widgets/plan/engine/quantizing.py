@@ -5,13 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from ckpt_widgets.model.config import config_of
+from ckpt_widgets.model.quantization.plain import with_plain_ending
 from ckpt_widgets.model.quantization.writing.encoding import Layout
 from ckpt_widgets.model.quantization.writing.selection import reason_to_leave, tied_keys
 from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.engine.matching import Hit, fault_on, renamed
 from ckpt_widgets.plan.engine.sides import Side
 from ckpt_widgets.rules.compiled import CompiledRule
-from ckpt_widgets.rules.ops.base import Spec
+from ckpt_widgets.rules.ops.base import Dequantize, Spec
+from ckpt_widgets.rules.ops.layout import Permute, Transpose
 from ckpt_widgets.rules.ops.quantize import Quantize
 
 
@@ -35,19 +37,40 @@ def quantize(hits: list[Hit], op: Quantize, rule: CompiledRule, source: Side) ->
         elif group.role.scheme:
             cause = f"This weight is quantized already ({group.role.scheme}). Put dequantize before {op}."
             yield group.failing(fault_on(rule, cause))
-        elif not group.count or reason_to_leave(group.key(source.codes), *group.spec, config):
-            yield group
-        else:
+        elif group.count:
             ties = is_tied[group.order]
             for rows, is_left in group.by_outcome([False, True], ties) if ties.any() else [(group, False)]:
-                if rows.count:
-                    yield from [rows] if is_left else _parts(rows, op, rule.line)
+                if not rows.count:
+                    continue
+                plain = _as_plain_weight(rows, source, rule.line)
+                is_left = is_left or bool(reason_to_leave(plain.key(source.codes), *plain.spec, config))
+                yield from [rows] if is_left else _parts(plain, op, rule.line)
+
+
+def _as_plain_weight(group: Group, source: Side, line: int) -> Group:
+    """`dequantize` keeps a packed weight's key and orientation, but a new scheme starts from the plain model's."""
+    ops = [op for _, op in group.ops]
+    if not any(isinstance(op, Dequantize) for op in ops):
+        return group
+    stored_key = source.keys[group.order[0]]
+    weight = source.checkpoint.quantized.get(stored_key)
+    template = weight and with_plain_ending(group.template, stored_key, weight)
+    if not weight or not template:
+        return group
+    before = _before_rename(group)
+    if weight.is_transposed and not any(isinstance(op, Transpose | Permute) for op in ops):
+        before = before.after(Transpose(), Transpose().plan(before.spec), line)
+    return before.named(template, group.numbers, line)
+
+
+def _before_rename(group: Group) -> Group:
+    assert group.origin is not None
+    (before,) = group.origin.inputs  # the line's last step must be its rename
+    return before if group.origin.rows is None else before.take(group.origin.rows[:, 0])
 
 
 def _parts(group: Group, op: Quantize, line: int) -> Iterator[Group]:
-    assert group.origin is not None
-    (before,) = group.origin.inputs  # the line's last step must be its rename
-    before = before if group.origin.rows is None else before.take(group.origin.rows[:, 0])
+    before = _before_rename(group)
     for name, part in Layout(op.scheme, *group.spec).parts.items():
         made = before.after(Quantize(op.scheme, name), Spec(part.shape, part.dtype), line)
         yield made.named(group.template + part.ending, group.numbers, line)

@@ -14,10 +14,11 @@ from ckpt_widgets.plan.engine.sides import Side
 from ckpt_widgets.plan.engine.table import Table
 from ckpt_widgets.plan.hooks import Hooked
 from ckpt_widgets.plan.lints.base import Notice, Result
-from ckpt_widgets.rules.ops.base import Join, Op
+from ckpt_widgets.rules.ops.base import Dequantize, Join, Op
 from ckpt_widgets.rules.ops.layout import Permute, Reshape, Squeeze, Transpose, Unsqueeze
 from ckpt_widgets.rules.ops.numeric import Elementwise
 from ckpt_widgets.rules.ops.parts import Concat, Split, Stack, Unstack
+from ckpt_widgets.rules.ops.quantize import Quantize
 from ckpt_widgets.rules.patterns import SLOT
 
 _Landing = tuple[list[Group], np.ndarray, np.ndarray]  # groups, and for each source key the group and row that keep it
@@ -43,6 +44,38 @@ def parted_scales(table: Table, results: list[Result]) -> Iterator[Notice]:
         names = listed(dict.fromkeys(group.label(table.codes) for group in groups))
         message = f"{names}: this quantized weight {cause}. Dequantize it first, or keep the two in step."
         yield Notice("quantized", message, groups=tuple(dict.fromkeys(groups)))
+
+
+def idle_rules(table: Table, results: list[Result]) -> Iterator[Notice]:
+    """`quantize` and `dequantize` pass over what they cannot change, which may be all that the user meant."""
+    for step in table.steps:
+        line, ops = step.rule.line, step.rule.ops
+        if not any(isinstance(op, Quantize | Dequantize) for op in ops):
+            continue
+        met = [group for group in step.groups if line in group.lines and not group.is_dropped]
+        if not met or any(group.fault or group.is_pending for group in met):
+            continue
+        if isinstance(ops[-1], Quantize):
+            if not any(isinstance(op, Quantize) for group in met for _, op in group.ops):
+                message = (
+                    f"Line {line} quantizes nothing. It changes only the matrices of linear layers, and no vectors, "
+                    "embeddings, tied weights, routers, convolutions or GPT-2's Conv1D."
+                )
+                yield Notice("quantized", message, line)
+        elif bare := [group for group in met if _is_bare_float8(group, table.source)]:
+            names = listed(dict.fromkeys(group.label(table.codes) for group in bare))
+            message = (
+                f"Line {line} finds no scale for {names}, and does not change those float8 values. If they were "
+                "only cast, use dtype= or cast. If they have scales, first export them under the keys KEY_scale."
+            )
+            yield Notice("quantized", message, line, groups=tuple(bare))
+
+
+def _is_bare_float8(group: Group, source: Side) -> bool:
+    is_matrix = len(group.spec.shape) > 1 and not group.role.is_helper and not group.role.scheme
+    if not is_matrix or not group.count or any(isinstance(op, Dequantize) for _, op in group.ops):
+        return False
+    return source.records[group.order[0]].dtype.startswith("float8")
 
 
 def _outgrows_description(weight: Group, source: Side) -> bool:
