@@ -168,6 +168,7 @@ def _check_source(request: Request, destination: Destination, staging: Staging, 
 def _note_wiped_out(output: Output, ledger: Ledger) -> None:
     shards = (payload.tensors for each in output.weights for payload in each.payloads)
     if keys := [key for tensors in shards for key in wiped_out(tensors)]:
+        ledger.wiped_out |= set(keys)
         ledger.warn(
             f"The cast left only one value in {listed(keys, MOST_NAMED)}. "
             "Keep those in a wider dtype: cast the others with rules, in place of dtype=."

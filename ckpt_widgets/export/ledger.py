@@ -10,6 +10,7 @@ from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.model.templates import fold_all
 
 MOST_NAMED = 100
+_MOST_UNFOLDED = 12
 
 
 class Account:
@@ -40,6 +41,7 @@ class Ledger:
         self.tensors = Account(() if source is None else source.records, "the rules drop them")
         self.entries = Account(() if source is None else map(str, source.meta), "the output has no place for them")
         self.files = Account()  # opened by whoever lists the source's folder
+        self.wiped_out: set[str] = set()  # the output's keys in which a cast left only one value
         self.warnings: list[str] = []  # what needs a look before the output is used
         self._notes: list[str] = []
 
@@ -52,7 +54,7 @@ class Ledger:
     def notes(self) -> list[str]:
         notes = [*self.warnings, *self._of_groups()]
         for reason, keys in self.tensors.by_reason().items():
-            names = keys if len(keys) <= MOST_NAMED // 4 else dict.fromkeys(fold_all(keys))
+            names = keys if len(keys) <= _MOST_UNFOLDED else dict.fromkeys(fold_all(keys))
             notes.append(f"{counted(len(keys), 'tensor')} left behind, as {reason}: {listed(names, MOST_NAMED)}.")
         for sort, account in (("Entries", self.entries), ("Files", self.files)):
             for reason, names in account.by_reason().items():

@@ -185,7 +185,7 @@ def _classify(result: Conversion, table: Table, kept: np.ndarray, keys: list[str
         if id in table.verdict.filler:
             result.tied.append(key)
             continue
-        if key not in result.sources[key]:
+        if key not in result.sources[key] and not encoder_of(result.records[key]):
             result.renamed.append(key)
         if is_transformed:
             result.transformed.append(key)

@@ -66,6 +66,7 @@ class Hooked(Op):
     takes_key: bool
     function: Callable[..., Any] = field(compare=False)
     word, keeps_count = "hook", False
+    discards = True  # for all that we know
 
     def __str__(self) -> str:
         return self.name

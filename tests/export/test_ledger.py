@@ -94,6 +94,7 @@ def test_a_file_among_downloads_takes_no_strangers_along(tmp_path):
     assert sorted(file.name for file in report.files) == ["model.safetensors", "tokenizer.json"]
 
 
+@pytest.mark.filterwarnings("error::ckpt_widgets.CheckpointWarning")
 def test_another_head_beside_the_model_stays_a_file(tmp_path):
     source = folder_with(tmp_path / "source", {"sparse_linear.pt": {"weight": torch.ones(1, 4)}})
     out = export(source, tmp_path / "out").path
@@ -254,3 +255,53 @@ def test_a_dequantized_folder_is_the_plain_model(tmp_path):
     torch.testing.assert_close(load_file(source / "model.safetensors"), {"experts.down_proj": values.mT})
     assert "quantization_config" not in config_in(source)
     assert not (source / "hf_quant_config.json").exists()
+
+
+def classifier_in(folder, **fields):
+    config = {"architectures": ["BertForSequenceClassification"], "id2label": dict(enumerate("abc"))}
+    tensors = {"classifier.weight": torch.randn(3, 16), "classifier.bias": torch.randn(3)}
+    return folder_with(folder, {}, tensors, config | {"label2id": {"a": 0, "b": 1, "c": 2}} | fields)
+
+
+@pytest.mark.parametrize(
+    ("ops", "names"),
+    [
+        ("flip 0 | scale 2 | cast bfloat16", ["c", "b", "a"]),
+        ("slice 0 1:", ["b", "c"]),
+        ("add 5", ["a", "b", "c"]),
+        ("flip 0 | grow 0 4", ["c", "b", "a", "LABEL_3"]),
+    ],
+)
+def test_labels_go_where_their_rows_go(tmp_path, ops, names):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        config = config_in(export(classifier_in(tmp_path / "source"), tmp_path / "out", f"classifier | {ops}").path)
+    assert list(config["id2label"].values()) == names
+    assert config["label2id"] == {name: number for number, name in enumerate(names)}
+    assert any("placeholder" in str(each.message) for each in caught) == ("LABEL_3" in names)
+
+
+def test_one_label_is_no_choice_among_labels(tmp_path):
+    source = classifier_in(tmp_path / "source", problem_type="single_label_classification")
+    config = config_in(export(source, tmp_path / "out", "classifier | slice 0 2:").path)
+    assert (config["id2label"], config["problem_type"]) == ({"0": "c"}, None)
+
+
+def test_labels_that_the_user_sets_hold_both_ways(tmp_path):
+    out = export(classifier_in(tmp_path / "source"), tmp_path / "out", config={"id2label": dict(enumerate("xyz"))})
+    assert config_in(out.path)["label2id"] == {"x": 0, "y": 1, "z": 2}
+
+
+def test_a_misspelt_field_is_named(tmp_path):
+    with pytest.warns(cw.CheckpointWarning, match="no field vocab_sise.*mean vocab_size"):
+        export(folder_with(tmp_path / "source", {}), tmp_path / "out", config={"vocab_sise": 10})
+
+
+@pytest.mark.parametrize("op", ["pad", "grow"])
+def test_tokens_that_score_zero_are_named(tmp_path, op):
+    report = export(folder_with(tmp_path / "source", {}), tmp_path / "out", f"{{embed_tokens,lm_head}} | {op} 0 12")
+    assert ("can beat every real token" in str(report)) == (op == "pad")
+
+
+def test_a_folder_with_no_config_says_so(tmp_path):
+    assert "has no config" in str(export(nn.Linear(2, 2), tmp_path / "out"))

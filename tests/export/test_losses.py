@@ -220,3 +220,34 @@ def test_on_windows_a_move_waits_for_a_scanner_and_a_lock_holds(tmp_path, monkey
     report = cw.Converter(WEIGHTS).export(tmp_path / "out", max_shard_size=512, progress=export_too)
     assert not failures and not held and names_in(tmp_path) == ["out"]
     assert json.loads(report.files[-1].read_text())["weight_map"].keys() == WEIGHTS.keys()
+
+
+@pytest.mark.parametrize(
+    ("rules", "dtype", "is_kept"),
+    [
+        ("a | slice 0 :2", None, True),
+        ("a | scale 0", None, True),
+        ("a | reorder 0 1 of=2", None, True),
+        ("a | quantize int8", None, True),
+        ("", "float8_e4m3fn", True),
+        ("", "bfloat16", True),  # it wipes out the bias
+        ("", "float16", False),
+        ("a.weight | reorder 0 1 0 | transpose | pad 0 200 | grow 1 9 | scale 2", None, False),
+        ("a.weight -> b.weight | copy | slice 0 :2", None, False),
+    ],
+)
+def test_a_source_is_kept_where_the_output_cannot_give_its_values_back(tmp_path, rules, dtype, is_kept):
+    tensors = {"a.weight": torch.randn(4, 128), "a.bias": 7 + torch.arange(4) / 200}
+    path = export(tensors, tmp_path / "a.safetensors").path
+    before = path.read_bytes()
+    report = export(path, path, rules, dtype=dtype, overwrite=True)
+    assert [file.read_bytes() for file in tmp_path.glob("*.replaced")] == ([before] if is_kept else [])
+    assert ("cannot give back" in str(report)) == is_kept
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_nested_file_is_kept_unless_it_is_written_whole(tmp_path, whole):
+    torch.save({"model": {"fc.weight": torch.ones(2, 2)}, "epoch": 9}, path := tmp_path / "run.pt")
+    export(path, path, "fc -> head", overwrite=True, whole=whole)
+    assert torch.load(path if whole else tmp_path / "run.pt.replaced")["epoch"] == 9
+    assert len(names_in(tmp_path)) == (1 if whole else 2)

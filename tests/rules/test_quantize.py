@@ -158,6 +158,17 @@ def test_transformers_loads_the_folder(tmp_path, family, scheme):
     assert_loads_as_our_dequantized_weights(tmp_path / "source", rules, tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_a_folder_with_one_layer_dequantized_still_loads(tmp_path, scheme):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", vocab_size=50, **sizes))
+    cw.Converter(model, rules=f"^ | quantize {scheme}").export(tmp_path / "source", progress=False)
+    assert_loads_as_our_dequantized_weights(tmp_path / "source", "layers.0.mlp | dequantize", tmp_path)
+
+
 @pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -10,17 +10,18 @@ from ckpt_widgets.core.wording import listed
 from ckpt_widgets.export.ledger import Ledger
 from ckpt_widgets.export.request import Request
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
-from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE, Config, config_of
-from ckpt_widgets.model.config_fit import head, sizes
+from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE, VOCABULARY, Config, config_of
+from ckpt_widgets.model.config_fit import head, labels, sizes
 from ckpt_widgets.model.config_fit.check import mismatches
 from ckpt_widgets.model.config_fit.edit import ConfigEdit
 from ckpt_widgets.model.config_fit.fields import sections, shapes_of
 from ckpt_widgets.model.folders.kind import FolderKind, ModelFolder
 from ckpt_widgets.model.quantization.binding import bind_quantized
-from ckpt_widgets.model.quantization.plain import plain_config
+from ckpt_widgets.model.quantization.plain import leaving_out, plain_config
 from ckpt_widgets.model.quantization.writing.config import quantization_config
 from ckpt_widgets.model.templates import fold_all
-from ckpt_widgets.model.ties import config_ties_head, left_out_copies
+from ckpt_widgets.model.ties import config_ties_head, embedding_of, heads, left_out_copies
+from ckpt_widgets.rules.ops.layout import Pad
 
 _LOADABLE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
@@ -47,7 +48,7 @@ def fit_config(part: Part, edit: ConfigEdit, request: Request, *, is_dequantized
     if not edit.values or part.kind.config_file == ADAPTER_CONFIG_FILE:  # lora/ has made that one follow already
         return part
     described = Checkpoint(Contents({MAIN_GROUP: part.described}, sidecars={CONFIG_FILE: dict(edit.values)}))
-    tensors, was_tied = part.tensors, config_ties_head(described)
+    tensors, was_tied, stated = part.tensors, config_ties_head(described), dict(edit.values)
     _follow_quantization(edit, part, described, is_dequantized=is_dequantized)
     if made := quantization_config(part.tensors):
         if described.quantized and not is_dequantized:
@@ -64,7 +65,10 @@ def fit_config(part: Part, edit: ConfigEdit, request: Request, *, is_dequantized
         if "architectures" not in edit.changed:
             head.follow_class(edit, part.described, tensors, is_tied=was_tied)
         _doubt_lost_weights(edit, sizes.lost_weights(before, after, part.sources), tensors)
-    if request.adapter is not None:
+    if request.adapter is None:
+        labels.follow_rows(edit, stated, part.described, tensors, part.sources)
+        _caution_on_padded_head(edit, part, request)
+    else:
         sizes.adopt_sizes(edit, after)
         if not part.subfolder and _has_merge_untied(request):
             head.set_tie(edit, False)
@@ -72,6 +76,16 @@ def fit_config(part: Part, edit: ConfigEdit, request: Request, *, is_dequantized
     if was_tied or part.kind.states_dtype:
         tensors = head.follow_ties(edit, tensors, was_tied=was_tied, stores_ties_once=request.ties == "once")
     return replace(part, tensors=tensors)
+
+
+def _caution_on_padded_head(edit: ConfigEdit, part: Part, request: Request) -> None:
+    if request.conversion is None or not any(name.endswith(VOCABULARY) for name in edit.changed):
+        return
+    keys = heads(part.tensors) or [embedding_of(part.tensors) or ""]
+    if any(isinstance(op, Pad) for key in keys for op in request.conversion.ops_of(key)):
+        edit.cautions.append(
+            "pad gives the new tokens a score of 0, which can beat every real token. grow starts them at the mean."
+        )
 
 
 def _has_merge_untied(request: Request) -> bool:
@@ -90,6 +104,8 @@ def report_config(part: Part, edit: ConfigEdit, ledger: Ledger) -> None:
         ledger.note(f"{file} follows the weights: {listed(texts, _MOST_CHANGES_SHOWN)}.")
     for caution in edit.cautions:
         ledger.note(caution)
+    for name, near in edit.typos.items():
+        ledger.warn(f"{file} had no field {name}, so config= added it. Did you mean {near}?")
     prefix = f"{part.subfolder}." if part.subfolder else ""
     for stale in edit.stale:
         example = f'"{prefix}{stale.fields[0]}": ...' if stale.fields else "..."
@@ -132,13 +148,16 @@ def _follow_quantization(edit: ConfigEdit, part: Part, described: Checkpoint, *,
             for name in section.keys() - ConfigEdit(plain).section(path).keys():
                 edit.remove((*path, name))
     elif Config(edit.values).quantization:
-        unpacked = [
-            key
-            for key, sources in part.sources.items()
-            if key not in packed and key in part.tensors and any(source in described.quantized for source in sources)
+        were_packed = [
+            key for key, sources in part.sources.items() if not described.quantized.keys().isdisjoint(sources)
         ]
-        if unpacked:
-            edit.doubt(["quantization_config"], f"{listed(unpacked)} is no longer quantized, and other weights are")
+        were_packed += [weight.plain_key for weight in described.quantized.values()]
+        if not (unpacked := [key for key in dict.fromkeys(were_packed) if key in part.tensors and key not in packed]):
+            return
+        if settings := leaving_out(edit.values.get("quantization_config"), unpacked):
+            edit.set(("quantization_config",), settings)
+        else:
+            edit.doubt(["quantization_config"], f"it still counts {listed(unpacked)} among the quantized weights")
 
 
 def _follow_dtype(edit: ConfigEdit, part: Part) -> None:

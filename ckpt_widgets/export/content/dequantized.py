@@ -5,7 +5,7 @@ from ckpt_widgets.export.ledger import Ledger
 from ckpt_widgets.export.request import Request
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.model.quantization.binding import bind_quantized
-from ckpt_widgets.model.quantization.plain import in_plain_orientation, marker_keys
+from ckpt_widgets.model.quantization.plain import in_plain_orientation, marker_keys, with_plain_ending
 from ckpt_widgets.model.quantization.writing.encoding import encoder_of
 from ckpt_widgets.model.templates import fold_all
 from ckpt_widgets.rules.ops.base import Dequantize
@@ -40,10 +40,8 @@ def plain_keys(request: Request) -> dict[str, str]:
             continue
         if encoder_of(conversion.records[key]):  # quantized again, under the keys of its new scheme
             continue
-        plain = quantized[source].plain_key
-        packed_end, plain_end = (each.split(".", plain.count("."))[-1] for each in (source, plain))
-        if f".{key}".endswith(f".{packed_end}"):
-            keys[key] = key.removesuffix(packed_end) + plain_end
+        if plain := with_plain_ending(key, source, quantized[source]):
+            keys[key] = plain
     return keys
 
 
@@ -67,5 +65,5 @@ def as_plain_model(tensors: Tensors, request: Request, ledger: Ledger) -> Tensor
             f"Dequantized weights have their plain model's names: {listed(f'{a} is {b}' for a, b in pairs.items())}."
         )
     if turned:
-        ledger.note(f"{listed(dict.fromkeys(fold_all(turned)))} was transposed, as the plain model holds it.")
+        ledger.note(f"Transposed, as the plain model holds them: {listed(dict.fromkeys(fold_all(turned)))}.")
     return plain

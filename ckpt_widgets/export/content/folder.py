@@ -122,15 +122,19 @@ class FolderPlanner:
             self._ledger.warn(
                 f"The config describes all of {donor.model.name}, and only {donor.model.group} was exported."
             )
+        elif donor is None and not self._request.config:
+            self._ledger.note("The source has no config, so no library can build the model from this folder alone.")
         gather([side for side in self._sides.values() if not side.parts], self._output, self._ledger, is_pipeline=False)
         home = donor.home if donor else ""
         kind = self._kind(home, tensors, donor)
         if donor and donor.role == "source" and kind is not PLAIN:
-            tensors = self._without_side_files(tensors, donor)
+            in_side_files = self._carry_side_files(tensors, donor)
+            tensors = {key: record for key, record in tensors.items() if key not in in_side_files}
+            described = {key: record for key, record in described.items() if key not in in_side_files}
         if donor and (modules := sorted(modules_of(donor.folder) - {home})):
             copied = [name for name in self._output.files if name.partition("/")[0] in modules]
             if weights := list(filter(file_names.promises_weights, copied)):
-                self._ledger.note(f"{listed(weights, 20)} was copied as it is: no rule or cast applies to it.")
+                self._ledger.note(f"Copied as they are, with no rule or cast: {listed(weights, 20)}.")
         return Part(home, kind, tensors, described, sources, meta)
 
     def _sources(self, donor: Side) -> Mapping[str, tuple[str, ...]]:
@@ -163,20 +167,21 @@ class FolderPlanner:
         folder = donor.folder.subfolder(home) if home else donor.folder
         return kind_of_folder(folder if home or ADAPTER_CONFIG_FILE in files else folder.without(ADAPTER_CONFIG_FILE))
 
-    def _without_side_files(self, tensors: Tensors, source: Side) -> Tensors:
+    def _carry_side_files(self, tensors: Tensors, source: Side) -> set[str]:
         """A file beside the model's own, such as another head, is loaded by its name. So it stays a file."""
         files = source.listing.weights
         side = {name: file for name, file in files.items() if not file_names.is_whole_model(file.name)}
         changed = set(self._request.conversion.transformed if self._request.conversion else ())
+        carried: set[str] = set()
         for name, file in side.items() if len(side) < len(files) else ():
             keys = {
                 key for key, record in source.model.records.items() if record.blob and record.blob.name == str(file)
             }
             if keys and keys <= tensors.keys() and keys.isdisjoint(changed) and self._request.adapter is None:
                 self._output.files[name] = file.blob()
-                tensors = {key: record for key, record in tensors.items() if key not in keys}
+                carried |= keys
                 self._ledger.note(f"{name} was copied as it is, and its tensors are not in the model's own file.")
-        return tensors
+        return carried
 
     def _overrides(self, part: Part) -> Mapping[str, Any]:
         fields = self._request.config or {}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ckpt_widgets.core.blobs import Blob
+from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.export.content.companions import same_bytes
@@ -43,10 +44,13 @@ class Replacement:
         reasons = {name: "differed from the new one" for name in self._others if not self._is_superseded(name)}
         reasons |= {name: "does not fit the new weights" for name in reasons if name not in self._output.files}
         own = files_read(request.source.records) if request.source is not None and self._weights else set()
+        reduced = files_read(_reduced(request, ledger)) if own else set()
         for name in self._weights:
             is_source = os.path.realpath(self._folder / name) in own
             if not file_names.is_index(name) and (reason := self._loss(name, request, ledger, is_source=is_source)):
                 reasons[name] = reason
+            elif os.path.realpath(self._folder / name) in reduced:
+                reasons[name] = "holds values that the output cannot give back"
         for index, shards in self._dependents.items():
             reasons |= dict.fromkeys(shards, f"is listed in {index}") | {index: "would have mixed old and new weights"}
         for index in filter(file_names.is_index, self._weights):
@@ -98,7 +102,7 @@ class Replacement:
             lost = {key: request.source.records[key] for key in ledger.tensors.left}
             if os.path.realpath(file) in files_read(lost) or request.source.group not in request.source.contents.groups:
                 return "holds tensors that were left behind"
-        if entries := self._lost_entries(old, ledger, is_source=is_source):
+        if entries := self._lost_entries(old, ledger, is_source=is_source) or _beside_weights(old, request):
             return f"also holds {listed(entries)}"
         return ""
 
@@ -121,6 +125,26 @@ class Replacement:
         held = {str(name) for name in ledger.source.meta} - ledger.entries.left.keys() if ledger.source else set()
         held |= {name for each in self._output.weights for name in each.payloads[0].meta}
         return [str(name) for name in old.meta if isinstance(tree, dict) and name in tree and str(name) not in held]
+
+
+def _reduced(request: Request, ledger: Ledger) -> Tensors:
+    """The source's tensors that reach the output only in part: cut, folded, quantized, or cast down to little."""
+    source, conversion = request.source, request.conversion
+    if source is None or conversion is None:
+        return {}
+    keys = {key for key in conversion.transformed if any(op.discards for op in conversion.ops_of(key))}
+    keys |= {key for key in conversion.cast if ITEMSIZE[conversion.records[key].dtype] < 2} | ledger.wiped_out
+    whole = {each for key, origins in conversion.sources.items() if key not in keys for each in origins}
+    parts = {each for key in keys for each in conversion.sources.get(key, (key,))} - whole
+    return {key: source.records[key] for key in parts if key in source.records}
+
+
+def _beside_weights(old: Contents, request: Request) -> list[str]:
+    """The entries around a nested state dict. Only `whole=True` writes them where their readers look."""
+    tree = old.nesting.tree if old.nesting and not request.whole and not request.nest else None
+    if not isinstance(tree, dict) or old.nesting is None or old.nesting.state_dict(old.weights) in (None, tree):
+        return []
+    return [str(name) for name in old.meta if name in tree]
 
 
 def files_read(tensors: Tensors) -> set[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ckpt_widgets.core.keys import format_ranges
-from ckpt_widgets.core.wording import listed
+from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.folders import file_names
 from ckpt_widgets.model.config import KEY_HEADS, VOCABULARY, Config, Model, config_of
@@ -106,7 +106,7 @@ def _of_size(size: Size, shapes: Shapes) -> Mismatch:
         numbers = format_ranges(shapes.stacks[place])
         return Mismatch(name, f"The config's {name} is {size.stated:,}, but {place} has the numbers {numbers}.")
     template = place.rpartition("[")[0]
-    stated = f"{size.stated:,} labels" if size.name in LABELS else f"{size.stated:,}"
+    stated = counted(size.stated, "label") if size.name in LABELS else f"{size.stated:,}"
     needed = listed(f"{value:,}" for value in sorted(values - {size.stated}))
     message = f"The config's {name} gives {stated}, but the shape of {template} needs {needed}."
     return Mismatch(name, message, (template,) if template in shapes.by_key else ())

@@ -31,6 +31,7 @@ _DOWN = r"(?:down_proj|w2|fc2|lin2|fc_out|DenseReluDense\.wo|dense_4h_to_h|#\.ou
 _EMBEDDING = r"(?:embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings|token_embedding)\.weight"
 _HEAD = r"(?:lm_head|lm_head\.decoder|embed_out|predictions|predictions\.decoder|vocab_projector|^proj_out)"
 _CLASSIFIER = r"^(?:score|classifier|classifier\.#|classifier\.out_proj|classification_head\.out_proj|fc|head|head\.fc)"
+CLASSIFIER_WEIGHT = re.compile(rf"{_CLASSIFIER}\.weight$".replace("#", "[0-9]+"))
 _NORM = r"(?:input_layernorm|ln_1|layernorm_before|self_attn_layer_norm|attention\.output\.LayerNorm)\.weight"
 # The fields, the end of the keys that they measure, and the axis.
 _AXES = [

@@ -9,6 +9,7 @@ from typing import Any
 from ckpt_widgets.core.keys import format_ranges
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.model.config import HEADS, KEY_HEADS, VOCABULARY
+from ckpt_widgets.model.config_fit import labels
 from ckpt_widgets.model.config_fit.edit import ConfigEdit
 from ckpt_widgets.model.config_fit.fields import (
     LABELS,
@@ -65,7 +66,7 @@ def adopt_sizes(edit: ConfigEdit, shapes: Shapes) -> None:
 def set_size(edit: ConfigEdit, size: Size, value: int) -> None:
     inside = size.path[:-1]
     if size.name in LABELS:
-        _set_labels(edit, size, value)
+        labels.set_count(edit, size, value)
         return
     edit.set(size.path, value)
     if size.name in VOCABULARY and value < size.stated:
@@ -77,24 +78,6 @@ def set_size(edit: ConfigEdit, size: Size, value: int) -> None:
 
 def _reaches(ids: Any, limit: int) -> bool:
     return any(type(id) is int and id >= limit for id in (ids if isinstance(ids, list) else [ids]))
-
-
-def _set_labels(edit: ConfigEdit, size: Size, count: int) -> None:
-    inside = size.path[:-1]
-    section = edit.section(inside)
-    if size.name != "id2label":
-        edit.set(size.path, count)
-    if size.name == "num_classes" and isinstance(section.get("pretrained_cfg"), dict):  # timm states it twice
-        edit.set((*inside, "pretrained_cfg", "num_classes"), count)
-    if size.name == "num_classes" and "label_names" in section:
-        edit.doubt([dotted((*inside, "label_names"))], f"the head has {count:,} classes now")
-    if size.name == "id2label":
-        old = section.get("id2label") or {}
-        names = {str(number): f"LABEL_{number}" for number in range(count)}
-        edit.set(size.path, names)
-        edit.set((*inside, "label2id"), {name: int(number) for number, name in names.items()})
-        if not all(str(name).startswith("LABEL_") for name in old.values()):
-            edit.doubt([dotted(size.path)], f"the head has {count:,} labels now, which were given placeholder names")
 
 
 def _new_values(old: Size, new: Size) -> set[int | None]:

@@ -75,6 +75,14 @@ def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def leaving_out(settings: Any, keys: list[str]) -> dict[str, Any] | None:
+    """Quantization settings that take these weights for plain ones. None where we know no field for that."""
+    if not isinstance(settings, dict) or settings.get("quant_method") != "compressed-tensors":
+        return None
+    modules = [key.rpartition(".")[0] for key in keys]
+    return settings | {"ignore": list(dict.fromkeys([*(settings.get("ignore") or ()), *modules]))}
+
+
 def plain_metadata(meta: Mapping[str, Any]) -> dict[str, Any]:
     """Without ComfyUI's and torchao's descriptions of the tensors."""
     described = [name for name, value in meta.items() if isinstance(value, str) and value.startswith('{"_type":')]

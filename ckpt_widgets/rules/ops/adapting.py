@@ -6,6 +6,8 @@ from math import isqrt
 
 import numpy as np
 
+from ckpt_widgets.core.computed.joins import concatenated
+from ckpt_widgets.core.computed.sums import repeated_mean
 from ckpt_widgets.core.dtypes import ITEMSIZE, NUMPY, is_floating
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import read_array
@@ -19,7 +21,7 @@ _LONGEST_GRID_SIDE = 4096
 @dataclass(frozen=True)
 class Adapting(TensorOp):
     axis: int
-    keeps_count = False
+    keeps_count, discards = False, True
 
     def changes(self, source: Spec) -> bool:
         return self.plan(source) != source
@@ -58,6 +60,7 @@ class Grow(Adapting):
 
     size: int
     word, arguments = "grow", "AXIS SIZE"
+    discards = False
 
     def plan(self, source: Spec) -> Spec:
         if self.size < source.shape[source.axis(self.axis, self)]:
@@ -67,9 +70,10 @@ class Grow(Adapting):
     def inverse(self, source: Spec) -> Op:
         return Slice(self.axis, 0, source.shape[self.axis])
 
-    def _fill(self, new: np.ndarray, old: np.ndarray) -> None:
-        new[: len(old)] = old
-        new[len(old) :] = old.mean(axis=0, dtype=np.float64)
+    def apply(self, record: TensorRecord) -> TensorRecord:
+        axis = Spec.of(record).axis(self.axis, self)
+        added = self.plan(Spec.of(record)).shape[axis] - record.shape[axis]
+        return concatenated([record, repeated_mean(record, axis, added)], axis) if added else record
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,7 @@ class Op:
     word: ClassVar[str]
     arguments: ClassVar[str] = ""  # as the manual writes them
     keeps_count: ClassVar[bool] = True  # whether as many elements come out as go in
+    discards: ClassVar[bool] = False  # whether values go in that the result cannot give back, rounding aside
 
     @classmethod
     def read(cls, words: list[str]) -> "Op":
@@ -154,6 +155,7 @@ class Call(Named):
     """Pass the tensor through a function from the Converter's `functions`."""
 
     word, arguments, keeps_count = "call", "NAME", False
+    discards = True  # for all that we know
 
 
 def whole_number(word: str) -> int:

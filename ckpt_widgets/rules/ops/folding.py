@@ -22,6 +22,7 @@ class Fold(Join):
 
     parts: ClassVar[str]  # as an error words them
     counts: ClassVar[Sequence[int]]
+    discards = True
 
     @abstractmethod
     def compute(self, block: Block, first: np.ndarray, *records: TensorRecord) -> np.ndarray:
@@ -154,6 +155,7 @@ class Lengths(TensorOp):
 
     axis: int | None = None
     word, arguments, keeps_count = "lengths", "[AXIS]", False
+    discards = True
 
     def plan(self, source: Spec) -> Spec:
         _needs_floats(self, source)

@@ -149,6 +149,7 @@ class Slice(TensorOp):
     start: int | None
     stop: int | None
     word, arguments, keeps_count = "slice", "AXIS START:STOP", False
+    discards = True
 
     @classmethod
     def read(cls, words: list[str]) -> Op:

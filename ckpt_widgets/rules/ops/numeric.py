@@ -159,6 +159,10 @@ class Scale(Arithmetic):
 
     word = "scale"
 
+    @property
+    def discards(self) -> bool:  # type: ignore[override]
+        return not self.number
+
     def _combine(self, values: np.ndarray, number: float) -> np.ndarray:
         return values * number
 

@@ -72,6 +72,10 @@ class Reorder(TensorOp):
     groups: int | None = None
     word, arguments, keeps_count = "reorder", "AXIS BLOCK BLOCK ... [of=N] [groups=N]", False
 
+    @property
+    def discards(self) -> bool:  # type: ignore[override]
+        return len(set(self.order)) < (self.of or len(self.order))
+
     @classmethod
     def read(cls, words: list[str]) -> Op:
         named = [word.split("=") for word in words if "=" in word]
@@ -102,9 +106,9 @@ class Reorder(TensorOp):
         return _taken(record, self.axis % len(record.shape), picked.reshape(-1))
 
     def inverse(self, source: Spec) -> Op:
-        blocks = range(self.of or len(self.order))
-        if set(blocks) - set(self.order):
+        if self.discards:
             raise NoInverseError(f"{self} throws values away")
+        blocks = range(self.of or len(self.order))
         of = len(self.order) if len(self.order) > len(blocks) else None
         return Reorder(self.axis, tuple(map(self.order.index, blocks)), of, self.groups)
 
@@ -139,6 +143,7 @@ class Zeros(TensorOp):
 
     sizes: tuple[int, ...] = ()
     word, arguments, keeps_count = "zeros", "[SIZE ...]", False
+    discards = True
 
     @classmethod
     def read(cls, words: list[str]) -> Op:
@@ -165,6 +170,7 @@ class Identity(TensorOp):
 
     sizes: tuple[int, ...]
     word, arguments, keeps_count = "identity", "OUTPUTS INPUTS [SIZE ...]", False
+    discards = True
 
     @classmethod
     def read(cls, words: list[str]) -> Op:

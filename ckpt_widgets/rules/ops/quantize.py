@@ -14,6 +14,7 @@ class Quantize(TensorOp):
     scheme: str
     part: str = CODES  # the planner makes one op for each tensor that the weight becomes
     word, arguments, keeps_count = "quantize", "SCHEME", False
+    discards = True
 
     @classmethod
     def read(cls, words: list[str]) -> Op:
