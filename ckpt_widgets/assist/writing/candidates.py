@@ -20,6 +20,7 @@ from ckpt_widgets.assist.writing.drafts import (
     with_formulas,
 )
 from ckpt_widgets.assist.writing.names import is_bundled, numbers_of
+from ckpt_widgets.assist.writing.specs import traits_of
 from ckpt_widgets.assist.writing.tasks import Task
 
 Ladder = Iterator[Draft]  # ever narrower rules, of which only the first that does no harm is of interest
@@ -59,7 +60,7 @@ class Candidates:
 
     def in_place(self, *, with_where: bool) -> Iterator[Ladder]:
         """Rules that rename nothing, to carry an op or a mark."""
-        size, traits = len(self._source), self._task.traits._asdict()
+        size, traits = len(self._source), traits_of(self._task.spec)
         for extra in [(), *((Limit(name, (("=", value),), (value,)),) for name, value in traits.items())]:
             if self._task.ops not in ((), DROP):
                 yield iter([Draft((), (), at_start=True, limits=extra)])

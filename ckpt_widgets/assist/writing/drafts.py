@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from ckpt_widgets.assist.formulas import Formula, Limit
 from ckpt_widgets.assist.writing.names import PLAIN_NUMBER, Bundle, Name
-from ckpt_widgets.assist.writing.tasks import Traits
+from ckpt_widgets.assist.writing.specs import NO_SPEC, traits_of
+from ckpt_widgets.rules.ops.base import Spec
 
 _LONGEST_NUMBER = 30
 
@@ -56,9 +57,9 @@ class Draft:
         return any(map(is_bare_number, self.pattern))
 
     def matches(self, name: Name) -> bool:
-        return (self.needle is None or self.needle in name) and self.apply(name, Traits()) is not None
+        return (self.needle is None or self.needle in name) and self.apply(name, NO_SPEC) is not None
 
-    def apply(self, name: Name, traits: Traits) -> Renaming | None:
+    def apply(self, name: Name, spec: Spec) -> Renaming | None:
         """None where the rule passes the name by."""
         match = self._first_match(name, self.pattern, self.template)
         if self.swaps and (other := self._first_match(name, self.template, self.pattern)):
@@ -71,7 +72,7 @@ class Draft:
             numbers = {column: int(text[:_LONGEST_NUMBER]) for column, text in spelled.items()}
             for limit in self.limits:
                 subject = limit.subject
-                if (numbers[subject] if isinstance(subject, int) else getattr(traits, subject)) not in limit.allowed:
+                if (numbers[subject] if isinstance(subject, int) else traits_of(spec)[subject]) not in limit.allowed:
                     return None
             if self.arithmetic and any(formula.value(numbers) < 0 for formula in self.arithmetic):
                 return Renaming((), ())

@@ -16,9 +16,10 @@ from ckpt_widgets.assist.shapes.solver import Ops
 from ckpt_widgets.assist.writing.candidates import Candidates, Ladder
 from ckpt_widgets.assist.writing.drafts import Draft
 from ckpt_widgets.assist.writing.names import Name, is_bundled, key_of, spelled_out
-from ckpt_widgets.assist.writing.tasks import Task, Traits, numbered_blocks, tasks_for
+from ckpt_widgets.assist.writing.specs import specs_made
+from ckpt_widgets.assist.writing.tasks import Task, numbered_blocks, tasks_for
 from ckpt_widgets.core.record import TensorRecord
-from ckpt_widgets.rules.ops.base import Copy
+from ckpt_widgets.rules.ops.base import Copy, Spec
 from ckpt_widgets.rules.ops.layout import Transpose
 
 # A rule is worth 1 for each segment that it puts right in each layer. Against that:
@@ -71,22 +72,19 @@ def write(
     stages: dict[int, list[Link]] = defaultdict(list, {MAIN: []})
     for link in links:
         stages[link.stage].append(link)
-    traits = {key: Traits(len(record.shape), record.dtype) for key, record in source.items()}
+    specs = {key: Spec.of(record) for key, record in source.items()}
     lines: list[Line] = []
     for stage, chosen in sorted(stages.items()):
         used = {key for link in chosen for key in link.source_keys}
-        others = [key for key in traits if key not in used]
-        tasks = tasks_for(chosen, others, traits, are_free=stage == MAIN, thin=style.thin)
+        others = [key for key in specs if key not in used]
+        made = specs_made(chosen, specs)
+        tasks = tasks_for(chosen, others, specs, made, are_free=stage == MAIN, thin=style.thin)
         _Pass(tasks, lines, target, style).run()
         if stage == max(stages):
             break
-        before = traits
-        traits = {key: before[key] for key in others} if stage != MAIN else {}
-        traits |= {key_of(task.name): task.traits for task in tasks if not task.goal}
-        for link in (link for link in chosen if link.ops != DROP):
-            old = before[link.sources[0][0]]
-            for key in link.target_keys + (link.source_keys if Copy() in link.ops else []):
-                traits[key] = old._replace(ndim=len(target[key].shape)) if key in target else old
+        copied = [key for link in chosen if Copy() in link.ops for key in link.source_keys]
+        staying = {key: specs[key] for key in (copied if stage == MAIN else others + copied)}
+        specs = staying | {key_of(task.name): task.spec for task in tasks if not task.goal} | made
     return lines
 
 
@@ -194,7 +192,7 @@ class _Pass:
             if group[0].is_parted or any(task.was_aside for task in group):
                 continue
             for draft in Candidates(group).aside(_ASIDE):
-                moves = [_Move(task, new.name) for task in self._tasks if (new := draft.apply(task.name, task.traits))]
+                moves = [_Move(task, new.name) for task in self._tasks if (new := draft.apply(task.name, task.spec))]
                 if moves and all(move.task.distance and move.name not in self._taken for move in moves):
                     for move in moves:
                         move.task.was_aside = True
@@ -238,7 +236,7 @@ class _Pass:
     def _move(self, draft: Draft, task: Task) -> _Move | None:
         """None where the rule passes the task by."""
         self._effort += 1
-        if not (renaming := draft.apply(task.name, task.traits)):
+        if not (renaming := draft.apply(task.name, task.spec)):
             return None
         name = renaming.name
         if name in ((), ("",)):
@@ -288,6 +286,8 @@ class _Pass:
             if Copy() in trial.ops:
                 new.append(replace(task, goal=task.name, ops=(), check="", history=list(task.history)))
             task.rename(name)
+            if trial.ops and task.ops:  # a later `where` sees the tensor as these ops leave it
+                task.spec = task.spec_after_ops
             task.ops, task.check = () if trial.ops else task.ops, "" if trial.check else task.check
             if trial.ops == DROP:
                 gone.add(task)
@@ -324,7 +324,7 @@ def _shared_ops(moves: list[_Move]) -> Ops:
     ops = next((move.task.ops for move in moves if move.task.ops), ())
     is_transpose = len(ops) == 1 and isinstance(ops[0], Transpose)
     for task, name, *_ in moves if ops else ():
-        if task.ops != ops and not (is_transpose and task.traits.ndim < 2 and not task.ops):
+        if task.ops != ops and not (is_transpose and len(task.spec.shape) < 2 and not task.ops):
             return ()
         if task.is_parted and is_bundled(name) != is_bundled(task.goal):  # its join or its cut comes later
             return ()

@@ -12,26 +12,22 @@ from ckpt_widgets.assist import formulas
 from ckpt_widgets.assist.links import Grounds, Link
 from ckpt_widgets.assist.shapes.solver import Ops
 from ckpt_widgets.assist.writing.names import Name, is_bundled, name_of, numbers_of, template_of
+from ckpt_widgets.assist.writing.specs import NO_SPEC
+from ckpt_widgets.rules.ops.base import Spec
 
 _MOST_KEPT_WHOLE = 24
 _KEPT_AT_EACH_END = 3
-
-
-class Traits(NamedTuple):
-    """What a `where` can ask of a tensor."""
-
-    ndim: int = 0
-    dtype: str = ""
 
 
 @dataclass(eq=False)
 class Task:
     name: Name
     goal: Name  # empty for a key that is left over: it may be renamed, but never onto the target
-    traits: Traits
+    spec: Spec
     piece: int  # tasks of one piece have one formula for their numbers
     is_sample: bool = False
     ops: Ops = ()
+    spec_after_ops: Spec = NO_SPEC
     check: str = ""
     grounds: Grounds | None = None
     was_aside: bool = False
@@ -59,7 +55,13 @@ class _Wish(NamedTuple):
 
 
 def tasks_for(
-    links: Iterable[Link], others: Iterable[str], traits: Mapping[str, Traits], *, are_free: bool, thin: bool
+    links: Iterable[Link],
+    others: Iterable[str],
+    specs: Mapping[str, Spec],
+    made: Mapping[str, Spec],
+    *,
+    are_free: bool,
+    thin: bool,
 ) -> list[Task]:
     """A task for each link, and for each of the `others`, which must keep their names unless they `are_free`."""
     wishes = [_Wish(name_of(link.sources), name_of(link.targets), link.sources[0][0], link) for link in links]
@@ -72,16 +74,17 @@ def tasks_for(
     for group in groups.values():
         sources, targets = numbers_of([wish.name for wish in group]), numbers_of([wish.goal for wish in group])
         pieces += [([group[at] for at in rows], sources[rows]) for rows in formulas.pieces(sources, targets)]
-    places = {key: at for at, key in enumerate(traits)}
+    places = {key: at for at, key in enumerate(specs)}
     pieces.sort(key=lambda piece: _place(piece[0], places))
     kept = _telling_numbers([numbers for _, numbers in pieces])
     tasks = []
     for piece, (group, numbers) in enumerate(pieces):
         is_sample = thin and len(group) > _MOST_KEPT_WHOLE
         for wish in [group[row] for row in _sample(numbers, kept)] if is_sample else group:
-            task = Task(wish.name, wish.goal, traits[wish.key], piece, is_sample)
+            task = Task(wish.name, wish.goal, specs[wish.key], piece, is_sample)
             if wish.link:
                 task.ops, task.check, task.grounds = wish.link.ops, wish.link.grounds.check, wish.link.grounds
+                task.spec_after_ops = made.get(wish.link.targets[0][0], task.spec)
             tasks.append(task)
     return tasks
 
@@ -95,7 +98,7 @@ def numbered_blocks(tasks: list[Task]) -> Iterator[list[Task]]:
     for members in sorted(ours, key=len, reverse=True):
         if members in theirs and moved.isdisjoint(members) and len({task.goal[:-1] for task in members}) > 1:
             moved |= members
-            block = Task(ours[members], theirs[members], Traits(), 0)
+            block = Task(ours[members], theirs[members], NO_SPEC, 0)
             groups[block.template, template_of(block.goal)].append(block)
     for group in groups.values():
         sources, targets = numbers_of([block.name for block in group]), numbers_of([block.goal for block in group])
