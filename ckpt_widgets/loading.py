@@ -198,13 +198,16 @@ def _outcome(plan: Plan, row: FoldedRow) -> tuple[str, str]:
 
 def _refuse_unless_whole(report: LoadReport, given: Plan) -> None:
     """What the user's own rules drop or resize is meant."""
-    meant = {key for sources in given.origins(["dropped"]).values() for key in sources}
-    records, fitted = given.source.records, given.origins(FITTING)
+    meant, records, fitted = given.origins(["dropped"]), given.source.records, given.origins(FITTING)
+    kept, dropped = report._keys(KEPT), report._plan.origins(["dropped"])
+    # A source key that was dropped in the place of a kept one is the same fault, and is named once.
+    told = {source for key in (*meant, *kept) for source in meant.get(key) or dropped.get(key, ())}
     faults = {
-        "not in the source, or of another shape": report._keys(KEPT),
-        "of another size": [key for key in report._keys(ADAPTED) if key not in fitted],
+        "not in the source": [key for key in kept if key not in dropped],
+        "of another shape": [key for key in kept if key in dropped and key not in meant]
+        + [key for key in report._keys(ADAPTED) if key not in fitted],
         "not in the model": [
-            key for key in report.unused if not (key in meant or is_recomputed(key, records[key].shape))
+            key for key in report.unused if not (key in told or is_recomputed(key, records[key].shape))
         ],
     }
     if found := [f"{counted(len(keys), 'key')} {fault} ({listed(keys)})" for fault, keys in faults.items() if keys]:

@@ -162,6 +162,18 @@ def test_strict_refuses_and_changes_nothing(other):
     assert_same(model, before)
 
 
+@pytest.mark.parametrize("name", ["head", "classifier"])
+def test_strict_names_a_new_head_once_and_takes_the_rules_that_keep_it(name):
+    source = {key.replace("head", name): each for key, each in wrapped(Vision(classes=5)).items()}
+    with pytest.raises(cw.CheckpointError, match=r"unchanged: 2 keys of another shape \(head.weight, head.bias\)\. "):
+        cw.load(Vision(), source, strict=True)
+    report = cw.load(Vision(), source)
+    assert report.frame.at["head.weight", "how"] == "it is [5, 8], and the model has [20, 8]"
+    assert cw.load(Vision(), source, report.rules, strict=True).frame.equals(report.frame)
+    with pytest.raises(cw.CheckpointError, match="4 keys not in the source"):
+        cw.load(Vision(depth=3), source, report.rules, strict=True)
+
+
 def test_an_error_half_way_restores_the_model(tmp_path, monkeypatch):
     monkeypatch.setattr(in_place, "_BATCH_BYTES", 100)
     monkeypatch.setattr(in_place, "_SHELF_MEMORY", 100)

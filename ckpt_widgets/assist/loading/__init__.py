@@ -1,7 +1,7 @@
 """The rules that load a checkpoint into a model that it almost fits. What is surest is settled first."""
 
 from ckpt_widgets.assist.adapting import Adaptations
-from ckpt_widgets.assist.loading.leftovers import for_broken_ties, for_other_shapes, for_unused
+from ckpt_widgets.assist.loading.leftovers import for_broken_ties, for_new_head, for_other_shapes, for_unused
 from ckpt_widgets.assist.loading.pairing import RESIZING, extended, prefix_rules, with_suggestions
 from ckpt_widgets.plan.plan import Plan
 
@@ -14,6 +14,7 @@ def plan_for_loading(plan: Plan, *, adapt: bool) -> Plan:
         return plan
     adaptations = Adaptations(plan)
     plan = with_suggestions(extended(plan, prefix_rules(plan)), adaptations)
+    plan = extended(plan, for_new_head(plan))
     plan = extended(plan, for_other_shapes(plan, adaptations if adapt else None))
     plan = extended(plan, for_unused(plan))
     return extended(plan, for_broken_ties(plan))

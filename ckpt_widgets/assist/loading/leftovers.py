@@ -3,14 +3,44 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckpt_widgets.assist.adapting import Adaptations
+from ckpt_widgets.assist.shapes.solver import only_differing_axis
 from ckpt_widgets.core.keys import natural_order
+from ckpt_widgets.core.strides import Shape
+from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.model.names.meanings import meaning_of
+from ckpt_widgets.model.names.words import weight_path
 from ckpt_widgets.model.templates import fold
-from ckpt_widgets.model.ties import differ, shared_storage
+from ckpt_widgets.model.ties import differ, embedding_of, shared_storage
 from ckpt_widgets.plan.plan import FITTING, USABLE, Plan
 from ckpt_widgets.rules import Name, Pattern, Rule
 from ckpt_widgets.rules.ops.base import Drop, Op
 
 _MOST_IN_A_LIST = 24
+
+
+def for_new_head(plan: Plan) -> Iterator[Rule]:
+    """A head with other classes may have another name too. Once it has the model's, the report can say why it stays."""
+    assert plan.target is not None
+    missing = {key: plan.target.records[key] for key in plan.origins(["missing"]) if key in plan.target}
+    old, new = (
+        _classifiers(plan.tensors(["unexpected"]), plan.source.records),
+        _classifiers(missing, plan.target.records),
+    )
+    if len(old) == len(new) == 1:
+        (theirs, shape), (ours, wanted) = old.popitem(), new.popitem()
+        if only_differing_axis(shape, wanted) is not None:
+            yield Rule(Pattern(Name.key(theirs), at_start=True), Name.key(ours))
+
+
+def _classifiers(tensors: Tensors, model: Tensors) -> dict[str, Shape]:
+    """By layer. One with a row for each token is another kind of head."""
+    table = model[key].shape if (key := embedding_of(model)) else None
+    matrices = {weight_path(key): each.shape for key, each in tensors.items() if weight_path(key) != key}
+    return {
+        layer: shape
+        for layer, shape in matrices.items()
+        if len(shape) == 2 and shape != table and "head" in meaning_of(layer, 2, False).ideas
+    }
 
 
 def for_other_shapes(plan: Plan, adaptations: Adaptations | None) -> Iterator[Rule]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from ckpt_widgets.core.tasks import Progress
 
 TRACED, SEARCHED, TOTAL = 15, 70, 100  # about the shares of the time that the parts take
-_BAR_AFTER_SECONDS = 1.0
+_BAR_SECONDS = 1.0  # before it shows, and between repaints: each is a line in a log
 
 
 class TimeIsUpError(Exception):
@@ -61,5 +61,6 @@ def _bar(label: str) -> Iterator[Progress]:
     from tqdm.auto import tqdm
 
     layout = "{l_bar}{bar}| {elapsed}"
-    with tqdm(desc=label, total=TOTAL, delay=_BAR_AFTER_SECONDS, bar_format=layout, miniters=0, leave=False) as bar:
+    pace = {"delay": _BAR_SECONDS, "mininterval": _BAR_SECONDS, "miniters": 0}
+    with tqdm(desc=label, total=TOTAL, bar_format=layout, leave=False, **pace) as bar:
         yield lambda done, _: bar.update(done - bar.n)
