@@ -14,6 +14,8 @@ import ckpt_widgets as cw
 from ckpt_widgets.cli.arguments import build_parser
 
 RELEASED = Path(__file__).with_name("released.json")
+# For the widgets alone. No page of the manual names them, so they are no promise.
+INTERNAL = {"as_plan", "watch", "with_source", "with_target", "alarms", "models", "proven_keys", "stale"}
 
 
 def parameters(function):
@@ -32,7 +34,7 @@ def own_members(cls):
     names = {name for base in ours for name in vars(base)}
     if dataclasses.is_dataclass(cls):
         names |= {field.name for field in dataclasses.fields(cls)}
-    return sorted(name for name in names if not name.startswith("_"))
+    return sorted(name for name in names - INTERNAL if not name.startswith("_"))
 
 
 def describe_class(name, cls):
@@ -66,6 +68,7 @@ def describe_results(folder):
     source, adapter = cw.Checkpoint(cw.samples.transformer()), cw.samples.moe_lora()
     converter, layer = cw.Converter(source), torch.nn.Linear(2, 2)
     verification = cw.Converter(layer, layer).verify(layer, layer, torch.ones(1, 2))
+    loaded = cw.load(layer, layer.state_dict())
     frames = {
         "Checkpoint.frame": source.frame,
         "Checkpoint.files": source.files,
@@ -81,8 +84,12 @@ def describe_results(folder):
         "ParameterTree.frame": cw.ParameterTree(source).frame,
         "LoraExpertHeatmap.fit": cw.LoraExpertHeatmap(adapter, base=source).fit,
         "Verification.frame": verification.frame,
+        "LoadReport.frame": loaded.frame,
+        "Footprint.measure": cw.Footprint(layer).measure("int8"),
+        "timeline": cw.timeline([layer, layer]),
     }
     reports = {"ExportReport": converter.export(f"{folder}/out.safetensors"), "Verification": verification}
+    reports["LoadReport"] = loaded
     found = {name: [f"index {frame.index.name}", *frame.columns] for name, frame in frames.items()}
     return found | {name: own_members(type(report)) for name, report in reports.items()}
 

@@ -65,7 +65,8 @@ def test_the_first_rule_to_quantize_a_weight_wins_and_dtype_spares_its_parts():
 
 def test_tied_weights_stay():
     shared = torch.randn(8, 8)
-    result = cw.Converter({"a.weight": shared, "b.weight": shared}, rules="^ | quantize int8").state_dict()
+    with pytest.warns(cw.CheckpointWarning, match="quantizes nothing"):
+        result = cw.Converter({"a.weight": shared, "b.weight": shared}, rules="^ | quantize int8").state_dict()
     assert [value.dtype for value in result.values()] == [torch.float32] * 2
 
 
@@ -96,6 +97,18 @@ def test_int4_is_quantized_again_under_the_new_scheme_s_keys():
     packed = cw.Converter(layers(), rules="^ | quantize int4").state_dict()
     again = cw.Converter(packed, rules="^ | dequantize | quantize int8").state_dict()
     assert again.keys() == cw.Converter(layers(), rules="^ | quantize int8").state_dict().keys()
+
+
+@pytest.mark.parametrize(
+    ("tensors", "rules", "words"),
+    [
+        ({"norm.weight": torch.ones(8)}, "^ | quantize int8", "quantizes nothing"),
+        ({"fc.weight": torch.ones(8, 8).to(torch.float8_e4m3fn)}, "^ | dequantize", "finds no scale for fc.weight"),
+    ],
+)
+def test_a_rule_that_changes_nothing_warns(tensors, rules, words):
+    assert words in str(cw.Converter(tensors, rules=rules).warnings)
+    assert not cw.Converter(layers(), rules=rules).warnings
 
 
 def test_a_nan_has_no_error_and_stops_the_export():

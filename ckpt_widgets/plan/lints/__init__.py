@@ -17,6 +17,7 @@ _CHECKS = (
     values.norm_offsets,
     values.integer_casts,
     scales.parted_scales,
+    scales.idle_rules,
     layouts.target_keys,
 )
 
