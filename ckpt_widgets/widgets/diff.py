@@ -17,6 +17,7 @@ from ckpt_widgets.formats.contents import MAIN_GROUP, Contents
 from ckpt_widgets.plan.plan import USABLE, Plan
 from ckpt_widgets.widgets.base import FIRST_PAGE, Badge, Page, Panel, Scope, Table, Tone, answers
 from ckpt_widgets.widgets.base.panel import PanelState, Request
+from ckpt_widgets.widgets.base.scope import live_of
 from ckpt_widgets.widgets.base.static import table_html
 from ckpt_widgets.widgets.editor.draft import same_mapping
 from ckpt_widgets.widgets.editor.panel import EditorPanel
@@ -56,7 +57,7 @@ class Compared:
     sentence: str
     tone: Tone
     counts: list[tuple[Verdict, int]]
-    is_stale: bool
+    stale: str  # why it no longer holds; empty if it does
 
 
 @dataclass
@@ -130,7 +131,7 @@ class DiffPanel(Panel):
             counts = self.frame["verdict"][self._selected(self.frame)].value_counts()
             listed = [(verdict, int(counts[verdict])) for verdict in VERDICTS if verdict in counts]
             compared = Compared(
-                summarize_diff(self.frame), self._badge[1] if self._badge else "ok", listed, self._is_stale()
+                summarize_diff(self.frame), self._badge[1] if self._badge else "ok", listed, self._why_stale()
             )
         names_groups = other.group != MAIN_GROUP or own.group != MAIN_GROUP
         a, b = (f"{side.name} [{side.group}]" if names_groups else side.name for side in (own, other))
@@ -169,6 +170,7 @@ class DiffPanel(Panel):
         if self._rules_error():
             return
         own, other, plan = self.scope.checkpoint, self._other(), self._plan()
+        self.watch_models(self.scope.live, live_of(self._compare_object))
         self.start_job("diff", lambda progress: _compare(own, other, plan, progress), lambda it: self._show(it, plan))
 
     def _other(self) -> Checkpoint:
@@ -190,10 +192,14 @@ class DiffPanel(Panel):
     def _rules_error(self) -> str:
         return str(self._editor.draft.error or "") if self._editor and self.through_rules else ""
 
-    def _is_stale(self) -> bool:
+    def _why_stale(self) -> str:
+        if self.is_outdated:
+            return "A model has changed since this comparison. Compare again."
         plan, compared = self._plan(), self._compared_plan
         is_same = same_mapping(plan, compared) if plan and compared else plan is compared
-        return not is_same or bool(self._rules_error())
+        if is_same and not self._rules_error():
+            return ""
+        return "The rules have changed since this comparison. Compare again to apply them."
 
     def _selected(self, frame: pd.DataFrame) -> np.ndarray:
         """The search applies to any key; the other filters know only the open checkpoint's."""

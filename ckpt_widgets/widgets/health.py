@@ -24,7 +24,6 @@ class FindingRow(TypedDict):
     label: str
     severity: Severity
     message: str
-    place: str  # of NaN or infinity, where the message does not say it all
     opens: str  # the tensor of the open group that it is about; empty if there is none
 
 
@@ -57,6 +56,7 @@ class FindingCount:
 class Verdict:
     sentence: str
     tone: Tone
+    has_alarms: bool
     scanned: int
     moments: int  # the entries of an optimizer that were scanned along
     unjudged: int
@@ -119,7 +119,9 @@ class HealthPanel(Panel):
             ]
             tone = self._badge[1] if self._badge else "ok"
             counts = len(result.stats), len(result.parameters), len(result.unjudged)
-            verdict = Verdict(summarize_findings(self._rows), tone, *counts, kinds)
+            verdict = Verdict(summarize_findings(self._rows), tone, bool(self._badge), *counts, kinds)
+            if self.is_outdated:
+                verdict.sentence, verdict.tone = "The model has changed since this scan. Scan again.", "warning"
         return HealthSummary(sum(map(bytes_to_read, groups)), all(map(reads_unasked, groups)), self._stage, verdict)
 
     @answers
@@ -171,6 +173,7 @@ class HealthPanel(Panel):
         def work(progress: Progress) -> Examination:
             return examine(checkpoint, progress=progress, on_stage=on_stage)
 
+        self.watch_models(self.scope.live)
         self.start_job("scan", work, self._show)
 
     def _selected(self, rows: pd.DataFrame, *ignoring: str) -> pd.DataFrame:
@@ -196,9 +199,10 @@ def _finding_rows(result: Examination | None, scope: Scope) -> pd.DataFrame:
         return pd.DataFrame(columns=["finding", "alarm", *FindingRow.__annotations__]).astype({"alarm": bool})
     found = result.findings
     places = (result.places.get(pair) for pair in zip(found["key"], found["finding"], strict=True))
+    messages = zip(found["message"], places, strict=True)
     tensors = (result.parameters.get(key, key) for key in found["key"])
     return found.assign(
         label=[KINDS[finding].label for finding in found["finding"]],
-        place=[f"They are {place.full}." if place and place.full != place.short else "" for place in places],
+        message=[text.replace(place.short, place.full) if place else text for text, place in messages],
         opens=[key if key in scope.checkpoint else "" for key in tensors],
     )

@@ -15,6 +15,7 @@ import {
   useRows,
   useSetting,
   useShell,
+  withoutHubCache,
 } from "@kit";
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
@@ -40,9 +41,9 @@ function Diff() {
       <div class="row">
         <div class="diff-sides">
           <span class="muted">From</span>
-          <Key name={data.a} />
+          <Key name={withoutHubCache(data.a)} />
           <span class="muted">To</span>
-          <Key name={data.b} />
+          <Key name={withoutHubCache(data.b)} />
         </div>
         {isLive && data.has_rules && (
           <label class="row">
@@ -51,7 +52,7 @@ function Diff() {
           </label>
         )}
         {isLive && compared && (
-          <Button variant={compared.is_stale ? "primary" : undefined} onClick={run}>
+          <Button variant={compared.stale ? "primary" : undefined} onClick={run}>
             Compare again
           </Button>
         )}
@@ -79,8 +80,8 @@ function Results({ compared }: { compared: Compared }) {
   const counts: Compared["counts"] = isListed ? compared.counts : [...compared.counts, [verdict, 0]];
   return (
     <>
-      {compared.is_stale ? (
-        <Notice tone="warning">The rules have changed since this comparison. Compare again to apply them.</Notice>
+      {compared.stale ? (
+        <Notice tone="warning">{compared.stale}</Notice>
       ) : (
         <Notice tone={compared.tone}>{compared.sentence}</Notice>
       )}

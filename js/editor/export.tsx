@@ -1,6 +1,6 @@
 /** The export form, its progress and its report. */
 import { counted, JobProgress, Notice, Select, useCall, useJob, useQuery } from "@kit";
-import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { useEditor } from "./context";
 import { PathForm, Replace } from "./files";
 import { STATUSES } from "./statuses";
@@ -56,20 +56,23 @@ interface Props {
 export function Export({ isOpen, choice: { stated, options, applies, outcome, setPath, setOptions }, onClose }: Props) {
   const { screen, session, ask } = useEditor();
   const job = useJob("editor", "export");
-  const [last, setLast] = useState<{ path: string; edition: number; isOvertaken?: boolean }>();
+  const [last, setLast] = useState<{ path: string; edition: number }>();
   const [isRead, setRead] = useState(job.state !== "running");
   // An edit clears what the user has seen. An export that ends during the typing has not been seen.
-  useEffect(() => {
-    if (job.state === "running" && last && last.edition !== screen.edition) setLast({ ...last, isOvertaken: true });
-    else if (job.state !== "running" && !last?.isOvertaken) setRead(true);
-  }, [screen.edition]);
+  // It goes by the keystroke, since the kernel's answer to one may come after the export's end.
+  const isOvertaken = useRef(false);
+  useLayoutEffect(() => {
+    isOvertaken.current ||= job.state === "running";
+    if (!isOvertaken.current) setRead(true);
+  }, [session.box.text]);
 
   const { counts } = screen;
   const { path } = stated;
   const start = async (overwrite: boolean) => {
     await session.settle();
-    const { edition } = session.screen;
+    const [{ edition }, { text }] = [session.screen, session.box];
     if ((await ask("editor.start_export", { ...stated, overwrite })) === undefined) return;
+    isOvertaken.current = text !== session.box.text;
     setLast({ path, edition });
     setRead(false);
   };
@@ -79,7 +82,9 @@ export function Export({ isOpen, choice: { stated, options, applies, outcome, se
     <Notice tone={error ? "error" : outcome?.needs_a_look ? "warning" : "ok"} onClose={() => setRead(true)}>
       <div class="editor-report">
         {error ? `The export failed. ${error}` : report}
-        {last?.isOvertaken && "\nIt used the rules as they were when it started, which have changed since."}
+        {last &&
+          last.edition !== screen.edition &&
+          "\nIt used the rules as they were when it started, which have changed since."}
       </div>
     </Notice>
   );

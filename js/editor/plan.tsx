@@ -37,7 +37,7 @@ export function PlanView({ picking }: { picking: Picking }) {
   const columns: Column<PlanLine>[] = [
     {
       title: "Source → new key",
-      width: "3fr",
+      width: "4fr",
       cell: (row) => <Keys row={row} isTouched={session.touches(row.rules)} />,
     },
     {
@@ -62,7 +62,7 @@ export function PlanView({ picking }: { picking: Picking }) {
           </div>
         ),
     },
-    { title: hasTarget ? "Shape / target's" : "Shape", width: 124, cell: (row) => <Shapes row={row} /> },
+    { title: hasTarget ? "Shape / target's" : "Shape", width: 140, cell: (row) => <Shapes row={row} /> },
     {
       title: "Status",
       width: "2fr",
@@ -199,7 +199,7 @@ function Filters() {
             aria-pressed={each === status}
             onClick={() => session.filter({ status: each === status ? "" : each })}
           >
-            <b>{formatInteger(screen.counts[each])}</b> {STATUSES[each].text}
+            <b>{formatInteger(screen.counts[each])}</b> {each === "ok" && screen.target ? "fit" : STATUSES[each].text}
           </button>
         ))}
         {screen.pending > 0 && (

@@ -21,11 +21,12 @@ import { LineLink } from "./notices";
 const FAULTS = ["error", "collision", "shape_mismatch", "missing"];
 const DECADES = 8; // the bar spans errors from 1e-8 to 1
 
-function verdictOf({ state, verdict, cause, can_run }: Proof, fits: boolean): [Tone, string] {
+function verdictOf({ state, notes: [verdict], can_run }: Proof, fits: boolean): [Tone, string] {
   const unproven = fits ? "Shapes fit; not proven." : "The shapes do not fit yet.";
   if (state === "proven") return ["ok", `Proven. ${verdict}`];
-  if (state === "failed") return ["error", `Not proven. ${verdict} ${verdict.includes(cause) ? "" : cause}`];
+  if (state === "failed") return ["error", `Not proven. ${verdict}`];
   if (state === "stale") return ["warning", `${unproven} The last run is stale: it was of other rules.`];
+  if (state === "outdated") return ["warning", `${unproven} The last run is stale: a model has changed since.`];
   if (state === "offered") return ["warning", `Port wrote other rules than these, and says of them: ${verdict}`];
   if (!can_run) return ["info", `${unproven} A proof needs two live models and example inputs.`];
   return ["info", `${unproven} Port finds the rules by running both models, and Verify checks these.`];
@@ -53,7 +54,14 @@ export function ProofView() {
     <section class="editor-proof" aria-label="Proof">
       <Notice tone={tone}>
         <div class="row">
-          <span class="grow">{text}</span>
+          <div class="grow">
+            {text}
+            {proof.notes.slice(1).map((note) => (
+              <div key={note} class="editor-report small">
+                {note}
+              </div>
+            ))}
+          </div>
           {proof.offer && <Button onClick={() => rewrite(session.planned, proof.offer)}>Use its rules</Button>}
           {proof.can_run && (
             <>

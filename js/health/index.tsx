@@ -49,7 +49,7 @@ function Health() {
       </Start>
     );
   }
-  const shown = chosen ?? (verdict.tone === "ok" ? "statistics" : "findings");
+  const shown = chosen ?? (verdict.has_alarms ? "findings" : "statistics");
   const listings: [Listing, string][] = [
     ["findings", "Findings"],
     ["statistics", "Statistics"],
@@ -110,7 +110,7 @@ const FINDING_COLUMNS: Column<FindingRow>[] = [
       </Badge>
     ),
   },
-  { title: "Tensor", cell: ({ key, message, place }) => <Explained name={key} text={`${message} ${place}`.trim()} /> },
+  { title: "Tensor", cell: ({ key, message }) => <Explained name={key} text={message} /> },
 ];
 
 function Findings() {

@@ -46,5 +46,10 @@ export function counted(count: number, noun: string, plural = `${noun}s`): strin
   return `${formatInteger(count)} ${count === 1 ? noun : plural}`;
 }
 
+/** A path in the Hub's cache, as the name of its repository. */
+export function withoutHubCache(path: string): string {
+  return path.replace(/^.*[/\\]models--([^/\\]+)[/\\]snapshots[/\\][0-9a-f]{40}/, (_, name) => name.replace("--", "/"));
+}
+
 /** The colour of a layer kind, for CSS. */
 export const kindColor = (kind: string) => `var(--kind-${kind}, var(--kind-other))`;

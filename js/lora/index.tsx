@@ -62,6 +62,7 @@ function Findings({ overview }: { overview: Scanned }) {
   const [metric, setMetric] = useViewSetting("metric");
   const [matrix, setMatrix] = useViewSetting("matrix");
   const isLive = useIsLive();
+  const call = useCall();
   const [chosen, setAcross] = useState("");
   const [flaggedOnly, setFlaggedOnly] = useState(false);
   const [isTall, setTall] = useState(false);
@@ -71,7 +72,16 @@ function Findings({ overview }: { overview: Scanned }) {
   const both = metric === "norm" ? "BA" : "Both";
   return (
     <div class="stack">
-      <Notes notes={overview.notes} />
+      {overview.is_outdated ? (
+        <Notice tone="warning">
+          <div class="row">
+            <span class="grow">The model has changed since this scan.</span>
+            {isLive && <Button onClick={() => call("lora.scan_again")}>Scan again</Button>}
+          </div>
+        </Notice>
+      ) : (
+        <Notes notes={overview.notes} sound="ok" />
+      )}
       <div class="row wrap">
         <Select label="Metric" value={metric} options={Object.entries(overview.metrics)} onChange={setMetric} />
         {!overview.is_plain && metric !== "effective_rank" && (

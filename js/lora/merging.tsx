@@ -1,4 +1,4 @@
-import { Button, Section, Select, useCall, useJob, useSetting } from "@kit";
+import { Button, Section, Select, useCall, useJob, useSetting, withoutHubCache } from "@kit";
 import { useState } from "preact/hooks";
 import type { FitSummary, Written } from "../messages/lora.generated";
 import { useIsLive } from "./live";
@@ -20,8 +20,12 @@ export function Merging({ fit, outcome }: { fit: FitSummary; outcome?: Written }
   const [dtype, setDtype] = useState<string | null>(null);
   return (
     <div class="lora-part">
-      <Section title="Fit to the base" actions={<span class="mono muted clip lora-base">{fit.base}</span>}>
-        <Notes notes={fit.notes} />
+      <Section
+        title="Fit to the base"
+        actions={<span class="mono muted clip lora-base">{withoutHubCache(fit.base)}</span>}
+      >
+        {/* Not green: names and shapes also fit a base that the adapter was not trained on. */}
+        <Notes notes={fit.notes} sound="info" />
         {isLive && fit.rule && (
           <div>
             <Button onClick={() => setRules(`${rules}\n${fit.rule}`.trim())}>Apply the rule</Button>

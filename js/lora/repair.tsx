@@ -1,5 +1,5 @@
 import { Button, counted, Section, Segmented, Select, useCall, useJob } from "@kit";
-import { useState } from "preact/hooks";
+import { useRef, useState } from "preact/hooks";
 import type { Written } from "../messages/lora.generated";
 import { type Cell, cellName, type Picture } from "./grid";
 import { Saving } from "./saving";
@@ -23,8 +23,8 @@ interface Group {
   cells: Cell[];
 }
 
-/** The cells of each row that share a flag, and then the cells that were clicked. */
-function groupsOf(picture: Picture, picked: Cell[]): Group[] {
+/** The cells of each row that share a flag. */
+function flaggedGroups(picture: Picture): Group[] {
   const { rows, columns, flags, flag_names: names, across } = picture;
   const groups: Group[] = [];
   rows.forEach((row, at) => {
@@ -39,7 +39,7 @@ function groupsOf(picture: Picture, picked: Cell[]): Group[] {
       groups.push({ name, flag, cells: found.map((column) => [row.id, column]) });
     }
   });
-  return [...groups, ...picked.map((cell) => ({ name: cellName(picture, cell), flag: "clicked", cells: [cell] }))];
+  return groups;
 }
 
 function ranges(numbers: number[]): string {
@@ -54,6 +54,9 @@ export function Repair({ picture, picked, outcome }: { picture: Picture; picked:
   const job = useJob("lora", "repair");
   const [isOpen, setOpen] = useState(false);
   const [ticks, setTicks] = useState(new Map<string, boolean>());
+  // A group that was ticked stays in the list, whatever is clicked or filtered afterwards.
+  const listed = useRef(new Map<string, Group>()).current;
+  const [saved, setSaved] = useState<{ path: string; style: string | null }>();
   const [takesEarlier, setTakesEarlier] = useState(false);
   const [earlier, setEarlier] = useState("");
   const [style, setStyle] = useState<string | null>("peft");
@@ -63,9 +66,16 @@ export function Repair({ picture, picked, outcome }: { picture: Picture; picked:
         <Button onClick={() => setOpen(true)}>Repair or convert…</Button>
       </div>
     );
-  const groups = groupsOf(picture, picked);
   const id = (group: Group) => `${group.name} ${group.flag}`;
   const isTicked = (group: Group) => ticks.get(id(group)) ?? HARMFUL.includes(group.flag);
+  for (const [name, group] of listed) if (!isTicked(group)) listed.delete(name);
+  const flagged = flaggedGroups(picture);
+  const covered = new Set(flagged.filter(isTicked).flatMap((group) => group.cells.map(String)));
+  const clicked = picked
+    .filter((cell) => !covered.has(String(cell)))
+    .map((cell) => ({ name: cellName(picture, cell), flag: "clicked", cells: [cell] }));
+  const groups = [...new Map([...flagged, ...listed.values(), ...clicked].map((group) => [id(group), group])).values()];
+  for (const group of groups.filter(isTicked)) listed.set(id(group), group);
   const cells = [
     ...new Map(
       groups.filter(isTicked).flatMap((group) => group.cells.map((cell) => [String(cell), cell] as const)),
@@ -92,7 +102,7 @@ export function Repair({ picture, picked, outcome }: { picture: Picture; picked:
           ))}
         </div>
         <div class="row wrap">
-          <span class="muted">{counted(cells.length, unit)} chosen. Click a cell to add it.</span>
+          <span class="muted">{counted(cells.length, unit)} chosen. Click any other cell to list it here.</span>
           {cells.length > 0 && (
             <Segmented label="Repair" value={takesEarlier} options={ACTIONS} onChange={setTakesEarlier} />
           )}
@@ -113,7 +123,9 @@ export function Repair({ picture, picked, outcome }: { picture: Picture; picked:
           job={job}
           outcome={outcome}
           disabled={cells.length > 0 && takesEarlier && !earlier.trim()}
-          onSave={(path, overwrite) =>
+          next={saved && <Button onClick={() => call("lora.open_saved", saved)}>Open it</Button>}
+          onSave={(path, overwrite) => {
+            setSaved({ path, style });
             call("lora.repair", {
               across: picture.across,
               cells,
@@ -121,8 +133,8 @@ export function Repair({ picture, picked, outcome }: { picture: Picture; picked:
               path,
               style,
               overwrite,
-            })
-          }
+            });
+          }}
         >
           <Select<string | null> label="Style" value={style} options={STYLES} onChange={setStyle} />
         </Saving>

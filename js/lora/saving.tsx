@@ -12,10 +12,12 @@ interface SavingProps {
   disabled?: boolean;
   onSave(path: string, overwrite: boolean): void;
   children?: ComponentChildren;
+  /** What can be done with the result. */
+  next?: ComponentChildren;
 }
 
 /** A path, the options, and what came of writing there. It asks before it replaces anything. */
-export function Saving({ label, firstPath, action, job, outcome, disabled, onSave, children }: SavingProps) {
+export function Saving({ label, firstPath, action, job, outcome, disabled, onSave, children, next }: SavingProps) {
   const [path, setPath] = useState(firstPath);
   const isOff = disabled || !path.trim() || job.state === "running";
   return (
@@ -38,7 +40,14 @@ export function Saving({ label, firstPath, action, job, outcome, disabled, onSav
         )}
       </div>
       <JobProgress job={job} label="Writing" />
-      {outcome && job.state === "done" && <Notice tone={outcome.tone}>{outcome.text}</Notice>}
+      {outcome && job.state === "done" && (
+        <Notice tone={outcome.tone}>
+          <div class="row">
+            <span class="grow">{outcome.text}</span>
+            {!outcome.exists && next}
+          </div>
+        </Notice>
+      )}
     </>
   );
 }

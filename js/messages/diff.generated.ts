@@ -51,7 +51,7 @@ export interface Compared {
   sentence: string;
   tone: "error" | "warning" | "info" | "ok" | "neutral";
   counts: (["error" | "collision" | "changed" | "reshaped" | "added" | "removed" | "rounding" | "tied" | "mask" | "same", number])[];
-  is_stale: boolean;
+  stale: string;
 }
 
 declare global {

@@ -186,10 +186,9 @@ export interface FileState {
 }
 
 export interface Proof {
-  state: "none" | "proven" | "failed" | "stale" | "offered";
+  state: "none" | "proven" | "failed" | "stale" | "outdated" | "offered";
   can_run: boolean;
-  verdict: string;
-  cause: string;
+  notes: string[];
   offer: string;
   proven: number;
   first_divergence: number;

@@ -11,7 +11,6 @@ export interface FindingRow {
   label: string;
   severity: "error" | "warning" | "note";
   message: string;
-  place: string;
   opens: string;
 }
 
@@ -37,6 +36,7 @@ export interface HealthSummary {
 export interface Verdict {
   sentence: string;
   tone: "error" | "warning" | "info" | "ok" | "neutral";
+  has_alarms: boolean;
   scanned: number;
   moments: number;
   unjudged: number;

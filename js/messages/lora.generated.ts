@@ -68,6 +68,7 @@ export interface Scanned {
   asks_scale: boolean;
   fit: FitSummary | null;
   written: Record<string, Written>;
+  is_outdated: boolean;
 }
 
 export interface Sentence {
@@ -140,11 +141,13 @@ declare global {
     "lora.cancel_job": { params: { name: string }; reply: null };
     "lora.detail": { params: { across: string; cell: [number, number] }; reply: Detail };
     "lora.merge": { params: { path: string; dtype: string | null; overwrite: boolean }; reply: null };
+    "lora.open_saved": { params: { path: string; style: string | null }; reply: null };
     "lora.overview": { params: Record<string, never>; reply: Scanned | Waiting };
     "lora.pictures": { params: { across: string; flagged_only: boolean; matrix: string }; reply: Pictures | null };
     "lora.raw": { params: { across: string; cells: [number, number][]; role: string; start: number; stop: number }; reply: Page<RawRow> };
     "lora.repair": { params: { across: string; cells: [number, number][]; earlier: string; path: string; style: string | null; overwrite: boolean }; reply: null };
     "lora.scan": { params: Record<string, never>; reply: null };
+    "lora.scan_again": { params: Record<string, never>; reply: null };
     "lora.set_setting": { params: { name: string; value: unknown }; reply: null };
   }
   interface KernelSettings {

@@ -12,6 +12,7 @@ import {
   useCall,
   useFilter,
   useShell,
+  withoutHubCache,
 } from "@kit";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { ROLES, type Role } from "./picker";
@@ -96,11 +97,6 @@ export function Header({ picking, onPick }: { picking?: Role; onPick(role: Role)
       {searchable && <Filters />}
     </div>
   );
-}
-
-/** A path in the Hub's cache, as the name of its repository. */
-function withoutHubCache(path: string): string {
-  return path.replace(/^.*[/\\]models--([^/\\]+)[/\\]snapshots[/\\][0-9a-f]{40}/, (_, name) => name.replace("--", "/"));
 }
 
 function SearchBox() {

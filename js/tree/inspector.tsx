@@ -78,7 +78,7 @@ export function Inspector({ tensorKey: key }: { tensorKey: string }) {
   return (
     <div class="inspector" role="group" aria-label="Inspector" tabIndex={0}>
       <div class="inspector-head">
-        <b class="mono grow">{key}</b>
+        <b class="mono grow">{key.split(/(?<=\.)/).flatMap((part, at) => [part, <wbr key={at} />])}</b>
         <CopyButton text={key} title="Copy key" />
         <Button
           variant="quiet"

@@ -39,6 +39,7 @@ def test_without_models_nothing_is_green(show):
     editor = show(f"source, target, {COMPLETE!r}")
     expect(proof_of(editor)).to_contain_text("Shapes fit; not proven.")
     expect(editor.rows.first).to_contain_text("fits")
+    expect(editor.button("7 fit")).to_be_visible()
     expect(editor.widget.locator(".tone-ok, .text-ok")).to_have_count(0)
     expect(editor.button("Verify")).to_have_count(0)
 
@@ -63,6 +64,47 @@ def test_verify_proves_the_rows_that_ran_until_an_edit(show, notebook):
     expect(proof_of(editor)).to_contain_text("stale")
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "source(x).sum().backward(); torch.optim.SGD(source.parameters(), 0.1).step()",
+        "source.b.bias.data[5] = 7",
+        "source.double(); target.double()",
+        "target.activation = torch.sigmoid",
+        "target.two = nn.Linear(6, 6, bias=False)",
+    ],
+)
+def test_a_proof_goes_stale_when_a_cell_changes_a_model(show, notebook, change):
+    editor = show(f"source, target, {RIGHT!r}, example_inputs=x", MODELS)
+    editor.button("Verify").click()
+    expect(proof_of(editor)).to_contain_text("Proven.")
+    notebook.run(change)
+    expect(proof_of(editor)).to_contain_text("a model has changed")
+    expect(editor.widget.locator(".tone-ok, .text-ok")).to_have_count(0)
+
+
+def test_a_proof_outlasts_using_the_models_and_a_new_one_reads_them_as_they_are(show, notebook):
+    editor = show("conv", f"{MODELS}\nconv = cw.port(source, target, x)")
+    notebook.run("conv.load_into(target); source(x); target.eval()(x)")
+    editor.widget.get_by_role("searchbox").fill("two.weight")
+    expect(editor.rows).to_have_count(1)
+    expect(proof_of(editor)).to_contain_text("Proven.")
+
+    notebook.run("source.a.weight = nn.Parameter(torch.randn(6, 6))")
+    expect(proof_of(editor)).to_contain_text("a model has changed")
+    assert notebook.value("torch.equal(editor.converter.state_dict()['one.weight'], source.a.weight)")
+    editor.button("Verify").click()
+    expect(proof_of(editor)).to_contain_text("Proven.")
+
+
+def test_a_proof_shows_what_it_did_not_compare(show):
+    second_output = "target.register_forward_hook(lambda _, given, result: (result, given[0].sum(0)))"
+    editor = show(f"source, target, {RIGHT!r}, example_inputs=x", f"{MODELS}\n{second_output}")
+    editor.button("Verify").click()
+    expect(proof_of(editor)).to_contain_text("Proven.")
+    expect(proof_of(editor)).to_contain_text("Not compared, since only the target gives it")
+
+
 def test_a_failure_leads_from_the_layer_to_its_rule(show):
     editor = show(f"source, target, {CROSSED!r}, example_inputs=x", MODELS)
     editor.button("Verify").click()
@@ -71,6 +113,7 @@ def test_a_failure_leads_from_the_layer_to_its_rule(show):
     expect(first).to_contain_text("two")
     first.get_by_role("button", name="Line 2").click()
     expect(editor.status_line).to_contain_text("Line 2 matches")
+    expect(proof_of(editor)).to_contain_text("makes the port agree. Press “Use its rules”")
     editor.button("Use its rules").click()
     editor.button("Verify").click()
     expect(proof_of(editor)).to_contain_text("Proven.")

@@ -105,7 +105,7 @@ explorer""")
 
 def test_an_export_that_fails_during_the_typing_says_so(show, tmp_path):
     before = f"""
-import os
+import os, torch
 def failing(key, weight):
     while not weight.is_meta and not os.path.exists({str(tmp_path / "go")!r}):
         time.sleep(0.02)
@@ -115,7 +115,6 @@ def failing(key, weight):
     expect(editor.widget.get_by_role("progressbar")).to_be_visible()
     editor.button("Close").click()
     editor.type("ln -> norm")
-    expect(editor.widget.locator(".match-count")).to_have_text(["3"])
     (tmp_path / "go").touch()
     failure = editor.widget.get_by_role("alert")
     expect(failure).to_contain_text("ZeroDivisionError")

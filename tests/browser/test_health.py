@@ -49,7 +49,7 @@ def test_findings_filter_and_roll_up_the_tree(notebook, weights, saved):
     widget, panel = explore(notebook, "Health", saved("m.pt", weights | {MARKUP: torch.zeros(4, 4)}))
     expect(panel.get_by_role("alert")).to_contain_text(f"2 tensors hold NaN; {MARKUP} is all zero.")
     expect(rows(panel)).to_have_count(3)
-    expect(rows(panel).first).to_contain_text("8 of 64 values are NaN, at index 2 of the first axis.")
+    expect(rows(panel).first).to_contain_text("8 of 64 values are NaN, in all of row 2.")
     assert notebook.accessibility_violations() == []
 
     rows(panel).first.click()
@@ -105,8 +105,22 @@ def test_scanning_again_reads_a_live_model_as_it_is_now(notebook):
     _, panel = explore(notebook, "Health", "live")
     expect(panel).to_contain_text("No alarms.")
     notebook.run("live.half().weight.data[2, 5] = 1e5 * torch.ones(())")
+    expect(panel).to_contain_text("The model has changed since this scan.")
+    expect(panel.locator(".tone-ok")).to_have_count(0)
     panel.get_by_role("button", name="Scan again").click()
     expect(rows(panel).first).to_contain_text("1 of 64 values is infinite, at [2, 5].")
+
+
+def test_a_comparison_goes_stale_when_a_live_model_is_trained(notebook):
+    notebook.run("import copy, torch\nbefore = torch.nn.Linear(300, 300)\nlive = copy.deepcopy(before)")
+    _, panel = explore(notebook, "Diff", "before, compare=live")
+    expect(panel.locator(".tone-ok")).to_contain_text("the same")
+    notebook.run("with torch.no_grad(): live.weight[299, 299] += 1")
+    expect(panel).to_contain_text("A model has changed since this comparison.")
+    expect(panel.locator(".tone-ok")).to_have_count(0)
+    panel.get_by_role("button", name="Compare again").click()
+    expect(panel.get_by_role("button", name="changed 1")).to_be_visible()
+    expect(panel).not_to_contain_text("has changed since")
 
 
 def test_a_finding_opens_the_inspector_on_the_bad_value(notebook, saved):

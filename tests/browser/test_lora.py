@@ -143,6 +143,72 @@ def test_flagged_experts_are_zeroed_or_taken_from_an_earlier_step(notebook, tmp_
     torch.testing.assert_close(dict(cw.Checkpoint(tmp_path / "taken")), sound, rtol=0, atol=0)
 
 
+def test_a_repaired_adapter_is_opened_and_merged(notebook, tmp_path):
+    tensors = pair(f"_orig_mod.{PREFIX}layers.0.q") | pair(f"_orig_mod.{PREFIX}layers.1.q")
+    a, b, spoilt, _ = tensors.values()
+    spoilt[0, 0] = torch.nan
+    save_file({f"layers.{n}.q.weight": torch.zeros(8, 8) for n in (0, 1)}, base := tmp_path / "base.safetensors")
+    options = f"base={str(base)!r}, adapter_rules='^_orig_mod ->', scale=3"
+    widget = show(notebook, save_adapter(tmp_path / "adapter", tensors), options)
+    expect(widget.get_by_text("2 of 2 modules match")).to_be_visible()
+    expect(widget.locator(".tone-ok")).to_have_count(0)
+    widget.get_by_role("button", name="Repair or convert").click()
+    widget.get_by_label("Where to save").fill(str(tmp_path / "repaired"))
+    widget.get_by_role("button", name="Save the adapter").click()
+    expect(widget.get_by_text("Zeroed 1 update.")).to_be_visible()
+    widget.get_by_role("button", name="Open it").click()
+    expect(widget.locator(".title b")).to_have_text("repaired")
+    widget.get_by_label("Folder or file").fill(str(tmp_path / "merged.safetensors"))
+    widget.get_by_role("button", name="Merge and export").click()
+    expect(widget.get_by_text("Merged 2 modules")).to_be_visible()
+    merged = list(load_file(tmp_path / "merged.safetensors").values())
+    torch.testing.assert_close(merged, [3 * b @ a, torch.zeros(8, 8)])
+
+
+def test_a_chosen_expert_stays_chosen_after_other_clicks_and_a_search(notebook, tmp_path):
+    tensors = stacked()
+    tensors["gate_lora_b"][17, 0, 0] = torch.nan
+    widget = show(notebook, save_adapter(tmp_path / "adapter", tensors, r=4))
+    widget.get_by_role("button", name="Repair or convert").click()
+    for expert in (3, 4):
+        click(widget, 0, expert)
+        widget.get_by_role("checkbox", name=f"expert {expert} clicked").check()
+    click(widget, 0, 17)
+    widget.get_by_label("Search keys").fill("down")
+    expect(widget.locator(".lora-labels > span")).to_have_text(["down"])
+    expect(widget.get_by_role("checkbox")).to_have_count(3)
+    widget.get_by_label("Style").select_option(label="With its own keys")
+    widget.get_by_label("Where to save").fill(str(tmp_path / "zeroed"))
+    widget.get_by_role("button", name="Save the adapter").click()
+    expect(widget.get_by_text("Zeroed 3 updates.")).to_be_visible()
+    saved = cw.Checkpoint(tmp_path / "zeroed")["gate_lora_b"]
+    assert [expert for expert in range(32) if not saved[expert].any()] == [3, 4, 17]
+
+
+def test_an_infinite_saved_head_is_an_error_and_does_not_merge(notebook, tmp_path):
+    tensors = pair(f"{PREFIX}q") | {f"{PREFIX}score.weight": torch.full((2, 8), torch.inf)}
+    save_file({"q.weight": torch.zeros(8, 8), "score.weight": torch.zeros(2, 8)}, base := tmp_path / "base.safetensors")
+    adapter = save_adapter(tmp_path / "adapter", tensors, modules_to_save=["score"])
+    widget = show(notebook, adapter, f"base={str(base)!r}")
+    expect(widget.get_by_role("alert").first).to_contain_text("score.weight")
+    widget.get_by_label("Folder or file").fill(str(tmp_path / "merged"))
+    widget.get_by_role("button", name="Merge and export").click()
+    expect(widget.get_by_text("cannot be merged")).to_be_visible()
+    expect(widget.locator(".tone-ok")).to_have_count(0)
+    assert not (tmp_path / "merged").exists()
+
+
+def test_the_scan_of_a_live_adapter_goes_stale(notebook):
+    widget = notebook.show("""import torch, ckpt_widgets as cw
+live = {"q.lora_A.weight": torch.randn(2, 8), "q.lora_B.weight": torch.randn(8, 2)}
+cw.LoraExpertHeatmap(live, scale=1)""")
+    expect(widget.locator(".tone-ok")).to_be_visible()
+    notebook.run("live['q.lora_B.weight'] = live['q.lora_B.weight'] * torch.nan")
+    expect(widget.locator(".tone-ok")).to_have_count(0)
+    widget.get_by_role("button", name="Scan again").click()
+    expect(widget.get_by_role("alert")).to_contain_text("NaN")
+
+
 def test_the_comparison_says_where_a_nan_is_and_jumps_to_it(notebook, tmp_path):
     tensors = stacked(intermediate=500)
     tensors["gate_lora_b"][3, 444, 2] = torch.nan

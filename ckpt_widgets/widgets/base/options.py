@@ -20,6 +20,7 @@ _CONTROLS = {
     r"pass adapter_untie=True": "press Untie",
     r"Give (?:it|the scale): Adapter\(source, scale=[^)]*\)": "Fill in Scale",
     r"[Pp]ass experts=": "Fill in Experts.",
+    r"Take it with conv\.rules = report\.proposal": "Press “Use its rules” to take it",
     r"[Pp]ass adapter_rules=(?:'[^']*'|\"[^\"]*\")": "Press “Apply the rule”",
 }
 

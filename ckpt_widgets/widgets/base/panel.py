@@ -9,6 +9,7 @@ from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.widgets.base.jobs import Job, JobStatus
 from ckpt_widgets.widgets.base.options import Options
 from ckpt_widgets.widgets.base.scope import Scope
+from ckpt_widgets.widgets.base.watching import Watch, stamp_of_weights
 from ckpt_widgets.widgets.base.wire import Tone, describe_error
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -50,6 +51,7 @@ class Panel(Options):
         self.jobs: dict[str, Job] = {}
         self._threads: list[Job] = []
         self._is_closed = False
+        self._watch: Watch | None = None
         scope.panels.append(self)
         self.observe(lambda _: self.changed(), list(self.traits(sync=True)))
 
@@ -85,6 +87,7 @@ class Panel(Options):
             for job in self.jobs.values():
                 job.cancel()
             self.jobs = {}
+            self.watch_models()
             self.checkpoint_changed()
             self.generation += 1
         self.revision += 1
@@ -93,6 +96,18 @@ class Panel(Options):
         """Make the browser ask this panel's questions again. Safe on any thread."""
         self.revision += 1
         self.scope.publish()
+
+    def watch_models(self, *models: Any) -> None:
+        """From now on, notice when a cell changes one of these live models or state_dicts. None stands for a file."""
+        if self._watch:
+            self._watch.stop()
+        lives = [model for model in models if model is not None]
+        self._watch = Watch(lambda: list(map(stamp_of_weights, lives)), self.changed) if lives else None
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a watched model has changed."""
+        return bool(self._watch and self._watch.has_changed)
 
     def start_job(self, name: str, work: Callable[[Progress], Any], then: Callable[[Any], None] | None = None) -> Job:
         """Run `work` in the background, in place of any job of that name. `then` gets its result, under the lock."""
@@ -146,6 +161,7 @@ class Panel(Options):
         """Leave the scope, and tell the jobs to stop."""
         with self.scope.lock:
             self._is_closed = True
+            self.watch_models()
             if self in self.scope.panels:
                 self.scope.panels.remove(self)
         for job in self._threads:

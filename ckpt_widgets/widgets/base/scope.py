@@ -46,7 +46,7 @@ class Scope:
 
     def __init__(self, checkpoint: Checkpoint, source: Any = None) -> None:
         self.checkpoint = checkpoint
-        self.live = _live(source)  # the model or state_dict that `checkpoint` was read from, if it was
+        self.live = live_of(source)  # the model or state_dict that `checkpoint` was read from, if it was
         self.lock = threading.RLock()
         self.panels: list[Follower] = []
         self.publishers: list[Callable[[], None]] = []
@@ -112,7 +112,7 @@ class Scope:
 
     def open(self, checkpoint: Checkpoint, source: Any = None) -> None:
         with self.batch():
-            self.checkpoint, self.live = checkpoint, _live(source)
+            self.checkpoint, self.live = checkpoint, live_of(source)
             self.filters, self.badges, self._derived = {}, {}, {}
             for panel in self.panels:
                 panel.scope_opened()
@@ -155,5 +155,6 @@ class Scope:
         return result
 
 
-def _live(source: Any) -> Any:
+def live_of(source: Any) -> Any:
+    """The source if it is in memory, where a cell can change it; else None."""
     return None if isinstance(source, str | bytes | os.PathLike | Checkpoint | Contents) else source

@@ -79,12 +79,10 @@ class FileState:
 
 @dataclass
 class Proof:
-    state: Literal[
-        "none", "proven", "failed", "stale", "offered"
-    ]  # "offered": Port found rules that are not written yet
+    # "stale": the run was of other rules. "outdated": a model has changed. "offered": Port's rules are not written yet.
+    state: Literal["none", "proven", "failed", "stale", "outdated", "offered"]
     can_run: bool  # whether there are two live models and inputs
-    verdict: str = ""
-    cause: str = ""  # where the weights are right and the code differs
+    notes: Sequence[str] = ()  # the verdict, then its causes and limits
     offer: str = ""  # a whole rule text that the run came up with
     proven: int = 0  # the target keys that it covers
     first_divergence: int = 0  # its place among the layers

@@ -24,6 +24,7 @@ from ckpt_widgets.rules.proposal import appended
 from ckpt_widgets.verify.frameworks import is_live_model
 from ckpt_widgets.widgets.base import Page, Panel, Scope, Tone, answers
 from ckpt_widgets.widgets.base.panel import Request
+from ckpt_widgets.widgets.base.watching import has_new_tensors
 from ckpt_widgets.widgets.editor import describing
 from ckpt_widgets.widgets.editor.draft import Draft, same_mapping
 from ckpt_widgets.widgets.editor.exporting import ExportForm
@@ -67,7 +68,7 @@ class EditorPanel(Panel):
         super().__init__(scope)
         self.is_lazy = is_lazy
         self.draft = Draft(converter, self._follow_converter)
-        self.prover = Prover(converter)
+        self.prover = Prover(converter, self._open_models_again)
         self._given = converter
         self._id = str(time.time_ns())
         self._file, self._form = RulesFile(), ExportForm()
@@ -116,6 +117,10 @@ class EditorPanel(Panel):
 
     def summary_html(self) -> str:
         return describing.plan_html(self.rules, self.draft.plan) if self.rules or not self.is_lazy else ""
+
+    def detach(self) -> None:
+        self.prover.forget()
+        super().detach()
 
     def checkpoint_changed(self) -> None:
         # What the user gave may say more than its checkpoint does: a live model can be run.
@@ -215,11 +220,11 @@ class EditorPanel(Panel):
 
     @answers
     def port(self) -> None:
-        self.start_job("proof", self.prover.porting(self._snapshot().as_plan()), self.prover.keep)
+        self.start_job("proof", self.prover.porting(self._plan_to_run()), self.prover.keep)
 
     @answers
     def verify(self) -> None:
-        self.start_job("proof", self.prover.verifying(self._snapshot().as_plan()), self.prover.keep)
+        self.start_job("proof", self.prover.verifying(self._plan_to_run()), self.prover.keep)
 
     @answers
     def layers(self, start: int, stop: int) -> Page[LayerRow]:
@@ -286,6 +291,20 @@ class EditorPanel(Panel):
         self.draft.switch_to(converter)
         self._sides = None
         self._replan()
+
+    def _open_models_again(self) -> None:
+        with self.scope.lock:
+            plan = (converter := self.draft.converter).as_plan()
+            sides = (plan.source_object, plan.source), (plan.target_object, plan.target)
+            if any(is_live_model(model) and opened and has_new_tensors(model, opened) for model, opened in sides):
+                self._switch_to(converter.with_target(plan.target_object).with_source(plan.source_object))
+            self.changed()
+
+    def _plan_to_run(self) -> Plan:
+        self.draft.require_sound()
+        self.prover.forget()
+        self._open_models_again()
+        return self._snapshot().as_plan()
 
     def _replan(self) -> None:
         """The same text means something else now."""

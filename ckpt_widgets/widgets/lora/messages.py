@@ -45,6 +45,7 @@ class Scanned(TypedDict):
     asks_scale: bool
     fit: FitSummary | None
     written: dict[str, Written]  # by job
+    is_outdated: bool  # a cell has changed the live model since
 
 
 class GridRow(TypedDict):

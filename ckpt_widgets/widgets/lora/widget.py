@@ -8,7 +8,8 @@ import pandas as pd
 from ckpt_widgets.checkpoint import as_checkpoint
 from ckpt_widgets.converter import Converter
 from ckpt_widgets.widgets.base import View, as_scope
-from ckpt_widgets.widgets.lora.panel import SETTINGS, LoraPanel, LoraSettings
+from ckpt_widgets.widgets.lora.panel import LoraPanel
+from ckpt_widgets.widgets.lora.reading import SETTINGS, LoraSettings
 
 if TYPE_CHECKING:
     from ckpt_widgets.export import ExportReport
@@ -38,8 +39,7 @@ class LoraExpertHeatmap(View, LoraSettings):
     @property
     def summary(self) -> list[str]:
         """The findings in words, worst first; then, with a base, how the adapter fits it."""
-        reading = self._panel.reading()
-        return [note.text for note in (*reading.scan.notes, *(reading.fit.notes if reading.fit else ()))]
+        return [note.text for note in self._panel.reading().notes]
 
     @property
     def fit(self) -> pd.DataFrame | None:

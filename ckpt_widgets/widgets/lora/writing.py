@@ -6,7 +6,11 @@ from pathlib import Path
 
 from ckpt_widgets.adapter import Adapter
 from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.converter import Converter
+from ckpt_widgets.core.tasks import Progress
+from ckpt_widgets.core.wording import counted
 from ckpt_widgets.export import DestinationExistsError
+from ckpt_widgets.export.report import needs_a_look
 from ckpt_widgets.lora.editing.draft import draft_of
 from ckpt_widgets.lora.editing.experts import repaired
 from ckpt_widgets.lora.editing.styles import export_styled
@@ -31,6 +35,11 @@ def write_or_ask(path: str, write: Callable[[], Written], inputs: dict[str, Chec
         return {"exists": path, "text": text, "tone": "warning"}
 
 
+def save_merged(converter: Converter, path: str, dtype: str | None, progress: Progress, *, overwrite: bool) -> Written:
+    report = converter.export(path.strip(), dtype=dtype, overwrite=overwrite, progress=progress)
+    return {"exists": "", "text": name_controls(str(report)), "tone": "warning" if needs_a_look(report) else "ok"}
+
+
 def save_repaired(
     adapter: AdapterIndex, experts: list[Expert], earlier: str, path: str, style: str | None, *, overwrite: bool
 ) -> Written:
@@ -49,7 +58,11 @@ def save_repaired(
     verdict = (
         f"It is still flagged: {scan.findings[0].text}." if is_flagged else "It holds no NaN, infinity or outlier."
     )
-    return {"exists": "", "text": name_controls(f"{report}\n{verdict}"), "tone": "warning" if is_flagged else "ok"}
+    if experts:
+        updates = counted(len(experts), "update")
+        verdict = f"Took {updates} from {earlier.strip()}. {verdict}" if donor else f"Zeroed {updates}. {verdict}"
+    needs_look = is_flagged or needs_a_look(report)
+    return {"exists": "", "text": name_controls(f"{report}\n{verdict}"), "tone": "warning" if needs_look else "ok"}
 
 
 def _holds(path: str, checkpoint: Checkpoint) -> bool:

@@ -1,0 +1,113 @@
+"""Noticing that a cell has changed a live model, so that no verdict outlives what it was about."""
+
+import sys
+import weakref
+import zlib
+from collections.abc import Callable, Container
+from contextlib import suppress
+from inspect import isroutine
+from typing import Any, NamedTuple
+
+from ckpt_widgets.checkpoint import Checkpoint
+from ckpt_widgets.core.dtypes import as_bytes
+from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.values import iter_blocks
+from ckpt_widgets.verify.frameworks import is_live_model, runner_for
+from ckpt_widgets.verify.frameworks.base import named_leaves
+
+# This much is read after each cell, so it must not be felt.
+_MOST_TENSORS, _BYTES_OF_EACH = 2000, 2**14
+
+
+class Watch:
+    """Takes a stamp now and after each cell, until one differs. IPython's hook does not keep it alive."""
+
+    def __init__(self, stamp: Callable[[], object], on_change: Callable[[], None]) -> None:
+        self.has_changed = False
+        self._stamp, self._on_change = stamp, on_change
+        self._first = stamp()
+        self._unhook = _after_each_cell(weakref.WeakMethod(self.check))
+        self._is_on = True
+
+    def check(self) -> None:
+        if not self._is_on:
+            return
+        with suppress(Exception):  # a model that no longer opens has changed too
+            if self._stamp() == self._first:
+                return
+        self.has_changed = True
+        self.stop()
+        self._on_change()
+
+    def stop(self) -> None:
+        self._is_on = False
+        self._unhook()
+
+
+class WeightStamp(NamedTuple):
+    forms: dict[str, tuple[tuple[int, ...], str]]  # shape and dtype
+    first_values: list[int]
+    write_counts: dict[str, int]  # which only torch keeps
+
+
+def stamp_of_weights(live: Any, only: Container[str] | None = None) -> WeightStamp:
+    """`only` names the keys whose values count."""
+    records = Checkpoint(live).records
+    forms = {key: (record.shape, record.dtype) for key, record in records.items()}
+    keys = [key for key in records if only is None or key in only]
+    values = [_first_values(records[key]) for key in keys[:: len(keys) // _MOST_TENSORS + 1]]
+    counts = {key: count for key, count in _write_counts(live).items() if only is None or key in only}
+    return WeightStamp(forms, values, counts)
+
+
+def has_new_tensors(live: Any, opened: Checkpoint) -> bool:
+    """`.half()`, `.to()` or a new layer gives a model new tensors, while `opened` still reads the old ones."""
+    now, then = stamp_of_weights(live), stamp_of_weights(opened)
+    return now.forms != then.forms or now.first_values != then.first_values
+
+
+def stamp_of_code(model: Any) -> object:
+    """Each layer's class, and settings such as an epsilon or an activation."""
+    layers = {"": model} | runner_for(model, "The model").layers()
+    return {name: (type(layer), _settings(layer)) for name, layer in layers.items()}
+
+
+def _first_values(record: TensorRecord) -> int:
+    if record.blob is None or not record.numel:
+        return 0
+    return zlib.crc32(as_bytes(next(iter_blocks(record, _BYTES_OF_EACH))).data)
+
+
+def _write_counts(live: Any) -> dict[str, int]:
+    if (torch := sys.modules.get("torch")) is None:
+        return {}
+    # Not a model's buffers, to which a pass may write and then put back what was there.
+    is_module = is_live_model(live) and isinstance(live, torch.nn.Module)
+    tensors = live.named_parameters() if is_module else named_leaves(live, torch.is_tensor)
+    return {key: tensor._version for key, tensor in tensors if not tensor.is_inference()}
+
+
+def _settings(layer: Any) -> dict[str, object]:
+    public = {name: value for name, value in vars(layer).items() if not name.startswith("_") and name != "training"}
+    return {name: value for name, value in public.items() if _is_plain(value) or isroutine(value)}
+
+
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str)
+
+
+def _after_each_cell(method: "weakref.WeakMethod[Callable[[], None]]") -> Callable[[], None]:
+    """Gives the function that ends it. A host without IPython, such as marimo, tells of no cell."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is None:
+        return lambda: None
+
+    def unhook() -> None:
+        with suppress(ValueError):
+            shell.events.unregister("post_run_cell", hook)
+
+    def hook(_result: object) -> None:
+        (method() or unhook)()
+
+    shell.events.register("post_run_cell", hook)
+    return unhook
