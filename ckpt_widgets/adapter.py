@@ -18,7 +18,7 @@ from ckpt_widgets.core.wording import counted
 from ckpt_widgets.export import ExportReport
 from ckpt_widgets.lora.editing.arithmetic import combined, resized
 from ckpt_widgets.lora.editing.draft import Draft, draft_of, settings_of
-from ckpt_widgets.lora.editing.experts import choose, repaired
+from ckpt_widgets.lora.editing.experts import left_out
 from ckpt_widgets.lora.editing.extracting import extracted
 from ckpt_widgets.lora.editing.porting import ported
 from ckpt_widgets.lora.editing.styles import export_styled
@@ -80,7 +80,7 @@ class Adapter(Checkpoint):
         if experts is None and modules is None:
             raise CheckpointError("Say what to leave out: without(experts=[17, 18]) or without(modules=['q_proj']).")
         draft = draft_of(self._index, "repaired", needs_scale=False)
-        return _made(repaired(self.name, draft, choose(self.name, draft, experts, modules)), f"{self.name}, repaired")
+        return _made(left_out(self.name, draft, experts, modules), f"{self.name}, repaired")
 
     @staticmethod
     def combine(adapters: Iterable[Any], weights: Iterable[float] | None = None) -> "Adapter":

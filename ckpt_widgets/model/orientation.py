@@ -57,11 +57,12 @@ def is_conv1d(module: str, config: Config) -> bool | None:
     return is_named_conv1d(module) if config.model_type in _CONV1D_MODELS else None
 
 
-def stores_inputs_first(key: str, config: Config) -> bool:
-    """Whether the config's torch model holds this weight as [in, out]: a Conv1D, or experts as in gpt-oss."""
-    if "experts" in key:
-        return config.model_type in _MODELS_WITH_EXPERT_INPUTS_FIRST
-    return bool(is_conv1d(split_leaf(key)[0], config))
+def is_stored_as_conv1d(key: str, tensors: Tensors, config: Config) -> bool | None:
+    """Like `is_conv1d`, but a GPT-2 that was transposed for Linear layers, and kept its config, has none."""
+    if not (by_config := is_conv1d(split_leaf(key)[0], config)):
+        return by_config
+    qkv = next((each.shape for name, each in tensors.items() if name.endswith("c_attn.weight")), ())
+    return len(qkv) != 2 or qkv[0] <= qkv[1]
 
 
 def experts_put_inputs_first(key: str, tensors: Tensors, config: Config) -> bool:

@@ -290,3 +290,9 @@ def test_the_report_names_an_assumed_layout_and_counts_tensors(tmp_path):
     report = cw.Converter(base, adapter=adapter).export(tmp_path / "m.safetensors", progress=False)
     assert "4 fused experts of rank 2, in PEFT's order" in str(report)
     assert (report.merge.modules, report.merge.tensors) == (1, 4)
+
+
+def test_experts_that_peft_cannot_fuse_are_named(tmp_path):
+    tensors = pair(f"{PREFIX}mlp.experts.0.w1") | pair(f"{PREFIX}mlp.experts.1.w1")
+    with pytest.warns(cw.CheckpointWarning, match="not so for mlp.experts.gate_up_proj"):
+        cw.Adapter(tensors, scale=1).export(tmp_path)

@@ -185,3 +185,82 @@ def test_a_tied_head_warns_and_untying_gives_the_trained_model(tmp_path):
     cw.Converter(tmp_path / "base", adapter=tmp_path / "adapter", adapter_untie=True).export(tmp_path / "merged")
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert_same_outputs(merged(TOKENS).logits, adapted(TOKENS).logits)
+
+
+QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "head_dim": 8}
+
+
+@pytest.mark.parametrize(("model_type", "sizes"), [("mixtral", MIXTRAL), ("qwen3_moe", QWEN_MOE)])
+@pytest.mark.parametrize("settings", [{}, {"use_rslora": True, "rank_pattern": {"q_proj": 4, "down_proj": 8}}])
+def test_peft_loads_a_pair_for_each_expert_into_fused_experts(tmp_path, model_type, sizes, settings):
+    model = causal(model_type, **sizes).eval()
+    parameters = [*FUSED["target_parameters"], "gate.weight"]
+    adapted = trained(model, lora(**FUSED | settings | {"target_parameters": parameters})).eval()
+    model.save_pretrained(base := tmp_path / "base")
+    copy.deepcopy(adapted).merge_and_unload().save_pretrained(tmp_path / "tuned")
+    assert any("experts.3." in key for key in cw.Checkpoint(base))
+    kohya = cw.Adapter(cw.Adapter(adapted).export(tmp_path / "kohya", "kohya").path)
+    made = {
+        "ported": cw.Adapter(adapted).through(cw.Converter(base)),
+        "extracted": cw.Adapter.extract(base, tmp_path / "tuned", 8),
+        "from kohya": kohya.through(cw.Converter(base)),
+        "from kohya, fused": kohya.through(cw.Converter(model)),
+    }
+    for name, each in made.items():
+        assert_same_outputs(logits_with(model, each.export(tmp_path / name).path), adapted(TOKENS).logits)
+
+
+def test_an_expert_that_never_changed_keeps_its_place(tmp_path):
+    model = causal("mixtral", **MIXTRAL).eval()
+    tuned = copy.deepcopy(model)
+    for parameter in tuned.model.layers[1].mlp.experts.parameters():
+        parameter.data[[0, 2]] += 0.3 * torch.randn_like(parameter[:2])
+    for name, each in {"base": model, "tuned": tuned}.items():
+        each.save_pretrained(tmp_path / name)
+    cw.Adapter.extract(tmp_path / "base", tmp_path / "tuned", 12).export(tmp_path / "adapter")
+    assert_same_outputs(logits_with(model, tmp_path / "adapter"), tuned(TOKENS).logits)
+
+
+def test_kohyas_names_for_gpt2_are_resolved(tmp_path):
+    model = causal("gpt2").eval()
+    adapted = trained(model, lora(target_modules=["c_attn", "c_proj"])).eval()
+    kohya = cw.Adapter(cw.Adapter(adapted).export(tmp_path / "kohya", "kohya").path)
+    kohya.through(cw.Converter(model)).export(tmp_path / "peft")
+    assert_same_outputs(logits_with(model, tmp_path / "peft"), adapted(TOKENS).logits)
+    kept = kohya.without(modules=["h.1"])
+    assert {key.split("_h_")[1][0] for key in kept if "lora_up" in key and kept[key].any()} == {"0"}
+
+
+@pytest.mark.parametrize("targets", [["c_attn", "c_proj"], ["attn.c_proj"]])
+def test_an_adapter_follows_gpt2_onto_linear_layers_of_the_same_names(tmp_path, targets):
+    model = causal("gpt2").eval()
+    adapted = trained(model, lora(target_modules=targets)).eval()
+    linear = copy.deepcopy(model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, transformers.Conv1D):
+            linear.set_submodule(name, nn.Linear(*layer.weight.shape))
+    converter = cw.Converter(model, rules="\n".join(f"c_{name}.weight | transpose" for name in ("attn", "proj", "fc")))
+    linear.load_state_dict(converter.state_dict())
+    ported = cw.Adapter(adapted).through(converter)
+    assert_same_outputs(logits_with(linear, ported.export(tmp_path).path), adapted(TOKENS).logits)
+    linear.load_state_dict(cw.Converter(converter.checkpoint(), adapter=ported).state_dict())
+    assert_same_outputs(linear(TOKENS).logits, adapted(TOKENS).logits)
+
+
+def test_a_saved_head_can_be_left_out(tmp_path):
+    model = causal("llama").eval()
+    adapted = trained(model, lora(modules_to_save=["lm_head", "input_layernorm"])).eval()
+    cw.Adapter(adapted).without(modules=["lm_head", "layers.0.input_layernorm"]).export(tmp_path)
+    expected = adapted.merge_and_unload()
+    expected.lm_head, expected.model.layers[0].input_layernorm = model.lm_head, model.model.layers[0].input_layernorm
+    assert_same_outputs(logits_with(model, tmp_path), expected(TOKENS).logits)
+
+
+def test_the_table_that_peft_saves_beside_an_embeddings_factors_is_not_summed(tmp_path):
+    model = causal("llama").eval()
+    adapted = trained(model, lora(target_modules=["q_proj", "embed_tokens"])).eval()
+    adapted.save_pretrained(tmp_path / "one")
+    assert any(key.endswith("base_layer.weight") for key in cw.Checkpoint(tmp_path / "one"))
+    adapters = [tmp_path / "one", tmp_path / "one", trained(model, lora())]
+    cw.Adapter.combine(adapters, [3, -2, 0]).export(tmp_path / "sum")
+    assert_same_outputs(logits_with(model, tmp_path / "sum"), adapted(TOKENS).logits)

@@ -16,6 +16,7 @@ from ckpt_widgets.lora.editing.styles import parts_of
 from ckpt_widgets.lora.reading.config import AdapterConfig
 from ckpt_widgets.lora.reading.modules import Module
 from ckpt_widgets.model.names.adapters import SAVED_COPY, unwrap
+from ckpt_widgets.model.ties import differ
 
 Term = tuple[Module, float]  # a module, and its adapter's weight in the sum
 
@@ -79,9 +80,11 @@ def _sum_of(names: Sequence[str], terms: list[Term]) -> Module:
 
 def _summed_tensors(names: Sequence[str], drafts: Sequence[Draft], weights: Sequence[float]) -> Tensors:
     """A whole tensor is the base's plus an update, so the base cancels only in a mean of all of them."""
-    tables = [{unwrap(SAVED_COPY.sub("", key))[0]: record for key, record in each.others.items()} for each in drafts]
+    frozen = _frozen_tensors(names, drafts)
+    trained = [{key: record for key, record in each.others.items() if key not in frozen} for each in drafts]
+    tables = [{unwrap(SAVED_COPY.sub("", key))[0]: record for key, record in each.items()} for each in trained]
     if not any(tables):
-        return {}
+        return frozen
     outlines = [{key: record.shape for key, record in table.items()} for table in tables]
     if any(outline != outlines[0] for outline in outlines) or not np.isclose(sum(weights), 1):
         raise CheckpointError(
@@ -89,12 +92,21 @@ def _summed_tensors(names: Sequence[str], drafts: Sequence[Draft], weights: Sequ
             "summed only if every adapter holds it and the weights add up to 1. Drop it with a rule, or merge first."
         )
     summed = {}
-    for key, (plain, first) in zip(drafts[0].others, tables[0].items(), strict=True):
+    for key, (plain, first) in zip(trained[0], tables[0].items(), strict=True):
         total = sum(
             weight * read_array(table[plain]).astype(np.float64) for table, weight in zip(tables, weights, strict=True)
         )
         summed[key] = in_memory(np.asarray(total).astype(NUMPY[first.dtype])) if is_floating(first.dtype) else first
-    return summed
+    return frozen | summed
+
+
+def _frozen_tensors(names: Sequence[str], drafts: Sequence[Draft]) -> Tensors:
+    """PEFT saves the base's own table beside the factors of an embedding. It is no update."""
+    frozen: Tensors = {}
+    for key, record in (item for draft in drafts for item in draft.others.items()):
+        if key.endswith(".base_layer.weight") and differ(frozen.setdefault(key, record), record):
+            raise CheckpointError(f"{listed(names)} cannot be combined: {key} differs. They are for different bases.")
+    return frozen
 
 
 def _values(module: Module, role: str, dtype: str) -> np.ndarray:

@@ -21,7 +21,7 @@ from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.config import FILE_SETTINGS, HEADER_ENTRY, SCALE_SETTINGS, uses_root
 from ckpt_widgets.lora.reading.modules import FUSED, STACKED, Module
 from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE
-from ckpt_widgets.model.names.adapters import PEFT_PREFIX
+from ckpt_widgets.model.names.adapters import PEFT_PREFIX, loaded_names
 from ckpt_widgets.model.names.pipeline_parts import is_flattened, split_part
 
 # A config's version says which way round PEFT's fused updates go.
@@ -38,6 +38,11 @@ class Draft:
     others: Tensors = field(default_factory=dict)  # magnitudes, biases, and tensors that are held whole
     settings: Mapping[str, Any] = field(default_factory=dict)  # the config, but for what the modules say
     origin: Contents | None = None  # whose metadata, tokenizer and other files go along
+
+    @property
+    def whole_keys(self) -> list[str]:
+        used = {key for module in self.modules for key in module.keys.values()}
+        return [key for key in self.others if key not in used]
 
     def contents(self, name: str) -> Contents:
         records: Tensors = {}
@@ -105,7 +110,7 @@ def zeros_like(like: TensorRecord) -> TensorRecord:
 
 def config_for(modules: list[Module], settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """PEFT's config for just these modules, whose paths it knows without `prefix`."""
-    named = {module.config_paths(module.parameter)[-1].removeprefix(prefix): module for module in modules}
+    named = _by_name(modules, prefix)
     alphas = {name: _alpha(each, settings) for name, each in named.items() if each.scale is not None}
     rank, rank_pattern = _usual_and_others({name: module.rank for name, module in named.items()})
     alpha, alpha_pattern = _usual_and_others(alphas) if len(alphas) == len(named) else (None, alphas)
@@ -118,9 +123,29 @@ def config_for(modules: list[Module], settings: Mapping[str, Any], prefix: str =
     # PEFT adapts an attention's out_proj along with the attention itself.
     layers = [name for name, each in named.items() if not (each.parameter or each.path.endswith("base_layer.out_proj"))]
     config["target_modules"] = layers
+    for parameter, members in _by_loaded_parameter(named).items():
+        layers += [target for target in members if target not in named]
+        # PEFT sets the factors of gate and up side by side, and doubles the usual rank and alpha for them.
+        first, count = next(iter(members.values()))[0], len(members)
+        if first.scale is not None and alpha is not None:
+            joined = replace(first, rank=count * first.rank)
+            if (joined.rank, _alpha(joined, settings)) != (count * (rank or 0), count * alpha):
+                rank_pattern[parameter], alpha_pattern[parameter] = joined.rank, _alpha(joined, settings)
     if parameters := [name for name, module in named.items() if module.parameter]:
         config["target_parameters"] = parameters
     return config
+
+
+def uneven_experts(modules: list[Module]) -> list[str]:
+    """The fused parameters of transformers 5 that PEFT cannot make of these experts' pairs."""
+    uneven = []
+    for parameter, members in _by_loaded_parameter(_by_name(modules)).items():
+        numbers = {tuple(sorted(each.first_expert for each in own)) for own in members.values()}
+        has_all = all(own == tuple(range(max(map(len, numbers)))) for own in numbers)
+        is_alike = len({(each.rank, each.scale) for own in members.values() for each in own}) == 1
+        if not (has_all and is_alike and len(members) == 1 + parameter.endswith("gate_up_proj")):
+            uneven.append(parameter)
+    return uneven
 
 
 def header_entry(modules: list[Module], settings: Mapping[str, Any]) -> dict[str, str]:
@@ -138,6 +163,19 @@ def header_entry(modules: list[Module], settings: Mapping[str, Any]) -> dict[str
         for name, value in config_for(own, settings, prefix).items()
     }
     return {HEADER_ENTRY: json.dumps(stated)}
+
+
+def _by_name(modules: list[Module], prefix: str = "") -> dict[str, Module]:
+    return {module.config_paths(module.parameter)[-1].removeprefix(prefix): module for module in modules}
+
+
+def _by_loaded_parameter(named: Mapping[str, Module]) -> dict[str, dict[str, list[Module]]]:
+    """By parameter, and by target. PEFT passes over an expert in silence unless that target is listed too."""
+    found: dict[str, dict[str, list[Module]]] = {}
+    for name, module in named.items():
+        if names := loaded_names(name):
+            found.setdefault(names[1], {}).setdefault(names[0], []).append(module)
+    return found
 
 
 def _stored(module: Module, role: str) -> TensorRecord:

@@ -10,20 +10,39 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.keys import format_ranges
 from ckpt_widgets.lora.editing.draft import Draft, zeros_like
 from ckpt_widgets.lora.reading.modules import DENSE, Module
+from ckpt_widgets.model.names.adapters import SAVED_COPY, unwrap
+from ckpt_widgets.model.names.pipeline_parts import is_flattened
 
 Choice = Mapping[str, Collection[int]]  # by a module's path, its experts; a dense module is its own expert 0
 
 
-def choose(name: str, draft: Draft, experts: Iterable[int] | None, modules: Iterable[str] | None) -> Choice:
-    """These experts in these modules. A module is named by its row in the table, or by whole segments of that."""
-    found = draft.modules
+def left_out(name: str, draft: Draft, experts: Iterable[int] | None, modules: Iterable[str] | None) -> Draft:
+    """Without these experts in these modules. A module is named by its row in the table, or by whole segments of it."""
+    found, whole = draft.modules, []
     if modules is not None:
         wanted = [modules] if isinstance(modules, str) else list(modules)
         found = [module for module in found if any(_is_named(module, each) for each in wanted)]
-        if absent := [each for each in wanted if not any(_is_named(module, each) for module in found)]:
-            raise CheckpointError(f"{name} has no module {absent[0]!r}. The names are in lora_experts(adapter).")
-    if experts is None:
-        return {module.path: module.experts for module in found}
+        # A base layer's own weight is no update, and may be a resized table.
+        trained = [key for key in draft.whole_keys if not key.endswith(".base_layer.weight")]
+        whole = [key for key in trained if experts is None and any(_has_segments(key, each) for each in wanted)]
+        for each in wanted:
+            if not any(_is_named(module, each) for module in found) and not any(_has_segments(k, each) for k in whole):
+                raise CheckpointError(f"{name} has no module {each!r}. The names are in adapter.modules.")
+    choice = {module.path: module.experts for module in found} if experts is None else _experts_in(name, found, experts)
+    return _without_tensors(repaired(name, draft, choice), whole)
+
+
+def _without_tensors(draft: Draft, keys: list[str]) -> Draft:
+    """The base's own tensors then stay. PEFT wants every tensor of a module that it is told to save."""
+    others = {key: record for key, record in draft.others.items() if key not in keys}
+    settings = dict(draft.settings)
+    if keys and (names := settings.get("modules_to_save")):
+        saved = (key.rpartition(".")[0] for key in others if any(f"{name}." in key for name in names))
+        settings["modules_to_save"] = sorted({unwrap(SAVED_COPY.sub("", f"{path}."))[0][:-1] for path in saved}) or None
+    return replace(draft, others=others, settings=settings)
+
+
+def _experts_in(name: str, found: list[Module], experts: Iterable[int]) -> Choice:
     numbers = {int(experts)} if isinstance(experts, int | np.integer) else set(map(int, experts))
     found = [module for module in found if module.kind != DENSE]
     present = {number for module in found for number in module.experts}
@@ -55,7 +74,13 @@ def repaired(name: str, draft: Draft, choice: Choice, donor: Draft | None = None
 
 
 def _is_named(module: Module, name: str) -> bool:
-    return any(f".{name}." in f".{spelling}." for spelling in (module.name, module.path))
+    if is_flattened(module.path):
+        return f"_{name.replace('.', '_')}_" in f"_{module.path}_"
+    return _has_segments(module.name, name) or _has_segments(module.path, name)
+
+
+def _has_segments(path: str, segments: str) -> bool:
+    return f".{segments}." in f".{path}."
 
 
 def _counterpart(name: str, module: Module, theirs: Module | None, *, is_whole: bool) -> Module:

@@ -11,9 +11,11 @@ from ckpt_widgets.lora.editing.draft import Draft
 from ckpt_widgets.lora.editing.from_updates import Update, draft_for, is_stack, spectra_of, update_of
 from ckpt_widgets.lora.editing.low_rank import relative_error
 from ckpt_widgets.lora.merging.base import Base
+from ckpt_widgets.model.names.adapters import is_numbered_expert
 from ckpt_widgets.model.names.kinds import NORMALIZATION, kind_of
 from ckpt_widgets.model.names.roles import is_recomputed
 from ckpt_widgets.model.names.words import weight_path
+from ckpt_widgets.model.templates import split_expert
 from ckpt_widgets.model.ties import differ
 
 
@@ -28,6 +30,7 @@ def extracted(base: Checkpoint, tuned: Checkpoint, rank: int) -> tuple[Draft, di
     updates: dict[str, Update] = {}
     errors: dict[str, float] = {}
     whole: Tensors = {}
+    changed: set[str] = set()
     for key, new in after.records.items():
         if key not in before.records or key in after.implied:
             continue
@@ -38,9 +41,13 @@ def extracted(base: Checkpoint, tuned: Checkpoint, rank: int) -> tuple[Draft, di
         spectra = spectra_of(new, old, rank, is_stack=is_stack(key, new.shape))
         if not isfinite(squares := sum(spectrum.squares for spectrum in spectra)):
             raise CheckpointError(f"{key} holds NaN or infinity in {base.name} or {tuned.name}. Use a sound step.")
-        if squares:
+        if squares or is_numbered_expert(key):
             updates[key] = update_of(spectra, new, rank, 1.0, is_stack=is_stack(key, new.shape))
             errors[key] = relative_error(spectra, rank)
+        if squares:
+            changed.add(split_expert(key)[0])
+    # An expert that was never picked keeps a zero update, since PEFT needs a pair for each.
+    updates = {key: update for key, update in updates.items() if split_expert(key)[0] in changed}
     if not updates:
         raise CheckpointError(
             f"No matrix of {tuned.name} differs from {base.name}'s, so there is no adapter to extract."

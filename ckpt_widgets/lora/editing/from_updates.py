@@ -16,11 +16,11 @@ from ckpt_widgets.lora.editing.low_rank import Spectrum, of_difference
 from ckpt_widgets.lora.merging.fit import fit_adapter
 from ckpt_widgets.lora.merging.placing import OK
 from ckpt_widgets.lora.reading.adapter import parameter_order, read_adapter
-from ckpt_widgets.lora.reading.modules import DENSE, ERROR, FUSED, STACKED, Module
+from ckpt_widgets.lora.reading.modules import DENSE, FUSED, STACKED, Module
 from ckpt_widgets.model.config import config_of
 from ckpt_widgets.model.names.adapters import PEFT_PREFIX
 from ckpt_widgets.model.names.words import names_experts, weight_path
-from ckpt_widgets.model.orientation import experts_put_inputs_first, is_conv1d, is_lookup
+from ckpt_widgets.model.orientation import experts_put_inputs_first, is_lookup, is_stored_as_conv1d
 
 
 class Update(NamedTuple):
@@ -60,7 +60,7 @@ def draft_for(
 ) -> tuple[Draft, dict[str, str]]:
     """The adapter, and the weight of each module's path. It is fitted to the model, to see that it reads as meant."""
     ways = {key: _is_inputs_first(key, update, model) for key, update in updates.items()}
-    has_conv1d = any(is_conv1d(weight_path(key), config_of(model)) for key in updates)
+    has_conv1d = any(is_stored_as_conv1d(key, model.records, config_of(model)) for key in updates)
     settings = {**settings, "fan_in_fan_out": has_conv1d, "peft_version": VERSION_BY_ORIENTATION["standard"]}
     parameters = _parameters(updates)
     modules: dict[str, Module] = {}
@@ -85,7 +85,7 @@ def _is_inputs_first(key: str, update: Update, model: Checkpoint) -> bool:
     record, config = model.records[key], config_of(model)
     if update.is_stack:
         return weight_path(key) == key and experts_put_inputs_first(key, model.records, config)
-    is_linear_turned = record.backend == "paddle" or bool(is_conv1d(weight_path(key), config))
+    is_linear_turned = record.backend == "paddle" or bool(is_stored_as_conv1d(key, model.records, config))
     return len(record.shape) == 2 and (is_linear_turned or _is_table(key, model))
 
 
@@ -124,12 +124,12 @@ def _module(
 
 def _check_fit(draft: Draft, model: Checkpoint, ways: dict[str, bool]) -> None:
     fit = fit_adapter(read_adapter(Checkpoint(draft.contents("The new adapter")), base=model), model)
-    causes = [note.text for note in fit.notes if note.level == ERROR]
+    causes = list(fit.errors)
     for placement in (each for each in fit.placements if each.status == OK):
         key = placement.weights[0].pieces[0].key
         if placement.ways != {ways.get(key)}:
             causes.append(f"the update of {key} would be read the other way round")
     if causes:
         raise CheckpointError(
-            f"No adapter can be written for {model.name}: {causes[0]}. Keep the merged model instead."
+            f"No adapter can be written for {model.name}: {'; '.join(causes)}. Keep the merged model instead."
         )

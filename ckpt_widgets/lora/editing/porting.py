@@ -24,7 +24,6 @@ from ckpt_widgets.lora.merging.placing import Patch
 from ckpt_widgets.lora.merging.values import merged_record
 from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.layout import repeated
-from ckpt_widgets.lora.reading.modules import ERROR
 from ckpt_widgets.model.names.adapters import PEFT_PREFIX
 from ckpt_widgets.model.names.pipeline_parts import split_part
 from ckpt_widgets.model.names.words import weight_path
@@ -39,10 +38,9 @@ _NEGLIGIBLE = 1e-7  # of the largest singular value
 
 def ported(adapter: AdapterIndex, plan: Plan) -> Draft:
     draft, fit = draft_of(adapter, "ported"), fit_adapter(adapter, plan.source, untie=True)
-    if causes := [note.text for note in fit.notes if note.level == ERROR]:
-        raise CheckpointError(
-            f"{adapter.checkpoint.name} does not fit the converter's source, {plan.source.name}: {causes[0]}."
-        )
+    if causes := "".join(f"\n- {cause}" for cause in fit.errors):
+        name = adapter.checkpoint.name
+        raise CheckpointError(f"{name} does not fit the converter's source, {plan.source.name}:{causes}")
     return _Port(fit, plan, draft).draft()
 
 
@@ -154,7 +152,12 @@ class _Port:
     def _prefix(self, updates: dict[str, Update]) -> str:
         """An adapter for a whole pipeline stays one. Any other is for one model, as PEFT's are."""
         parts = {split_part(module.path)[0] for module in self._draft.modules} - {""}
-        return "" if parts and {split_part(weight_path(key))[0] for key in updates} <= parts else PEFT_PREFIX
+        first = self._fit.placements[0]
+        inner, key = split_part(first.module.path)[1], first.weights[0].pieces[0].key
+        # GPT-2 has a module named transformer, which is then no part.
+        is_one_model = self._fit.base.config.model_type or key.replace(".", "_").startswith(inner.replace(".", "_"))
+        has_parts = parts and {split_part(weight_path(key))[0] for key in updates} <= parts
+        return "" if has_parts and not is_one_model else PEFT_PREFIX
 
 
 def _does_something(rule: Rule) -> bool:

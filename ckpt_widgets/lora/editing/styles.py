@@ -24,6 +24,7 @@ from ckpt_widgets.lora.editing.draft import (
     Draft,
     header_entry,
     in_memory,
+    uneven_experts,
     with_factors,
 )
 from ckpt_widgets.lora.reading.config import AdapterConfig
@@ -87,6 +88,13 @@ def _export_peft(name: str, draft: Draft, path: Path, *, is_folder: bool, **opti
             f"{name} cannot be written for PEFT: nothing says which parameter {listed(unnamed)} is for. "
             "Resolve it against the base first: adapter.through(Converter(base))."
         )
+    if uneven := uneven_experts(modules):
+        notes.append(
+            f"transformers 5 fuses most models' experts, and PEFT then needs a pair of one rank and scale for each "
+            f"expert, on both gate and up. That is not so for {listed(uneven)}. For such a model, export "
+            "adapter.through(Converter(model)) with the loaded model."
+        )
+        warn_caller(notes[-1])
     parts = dict.fromkeys(_split(module.path)[0] for module in modules)
     if len(parts) > 1 and not is_folder:
         raise CheckpointError(
@@ -98,7 +106,7 @@ def _export_peft(name: str, draft: Draft, path: Path, *, is_folder: bool, **opti
     for part in parts:
         own = [module for module in modules if _split(module.path)[0] == part]
         styled = _respelled(draft, {each.path: (each, PEFT_PREFIX + _split(each.path)[1]) for each in own}, _LEAVES)
-        whole = (key for key in _whole_keys(draft) if len(parts) == 1 or _split(key)[0] == part)
+        whole = (key for key in draft.whole_keys if len(parts) == 1 or _split(key)[0] == part)
         styled.others.update({PEFT_PREFIX + _split(SAVED_COPY.sub("", key))[1]: draft.others[key] for key in whole})
         styled = replace(styled, settings=settings)
         place = path / (part or "model") if len(parts) > 1 else path
@@ -125,7 +133,7 @@ def _for_pipeline(name: str, draft: Draft, style: str) -> tuple[Draft, list[str]
     places, notes = parts_of(draft), []
     if assumed := [part for each, (part, _) in zip(draft.modules, places, strict=True) if not _split(each.path)[0]]:
         notes.append(f"The keys name no part of a pipeline; took them for those of its {assumed[0]}.")
-    if left := _whole_keys(draft):
+    if left := draft.whole_keys:
         notes.append(
             f"{style} holds only factors, so {counted(len(left), 'whole tensor')} stayed behind: {listed(left)}."
         )
@@ -195,11 +203,6 @@ def _one_by_one(name: str, module: Module, draft: Draft) -> Iterator[Module]:
         yield with_factors(one, a, b, module.scale)
 
 
-def _whole_keys(draft: Draft) -> list[str]:
-    used = {key for module in draft.modules for key in module.keys.values()}
-    return [key for key in draft.others if key not in used]
-
-
 def _with_alphas(draft: Draft, notes: list[str]) -> Draft:
     """Each module gets its alpha as a tensor. diffusers reads one for each part, so any other is folded into B."""
     alphas = {each.path: (each.scale or 0.0) * each.rank for each in draft.modules}
@@ -233,7 +236,7 @@ def _write(
     contents = draft.contents(name)
     if not is_folder:
         header = header_entry(draft.modules, draft.settings)
-        contents = replace(contents, meta=contents.meta | header, sidecars={})
+        contents, options = replace(contents, sidecars={}), options | {"metadata": header}
         if header and find_destination(path, None, sharded=False).writer.name != "safetensors":
             raise CheckpointError(f"{path} could not hold the adapter's scale. Name a .safetensors file, or a folder.")
     return export_tensors(contents.weights, path, source=Checkpoint(contents), notes=notes, **options)

@@ -9,6 +9,7 @@ from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.model.config import config_of
+from ckpt_widgets.model.names.adapters import usual_spelling
 from ckpt_widgets.model.names.pipeline_parts import flat_spellings, is_flattened
 from ckpt_widgets.model.names.words import projection_of, weight_path
 from ckpt_widgets.model.quantization.plain import helper_keys, in_plain_orientation, marker_keys, readable
@@ -97,6 +98,15 @@ class Base:
                 return Weight((piece,), (rows, both.shape[1]))
         return None
 
+    def unflattened_expert(self, path: str) -> str:
+        """kohya's path of an expert that has no key of its own here, with its dots back. Any other stays as it is."""
+        template, expert = split_expert(path)
+        flat, mark, projection = template.partition("_#_")
+        if not (mark and is_flattened(path)):
+            return path
+        containers = (self._flat_paths.get(usual_spelling(each)) for each in flat_spellings(flat))
+        return next((f"{container}.{expert}.{projection}" for container in containers if container), path)
+
     def parameters(self, container: str) -> list[str]:
         """The names of the container's stacked weights, in the file's order, or those that it has once loaded."""
         stacked = self._stacked.get(usual_spelling(container), [])
@@ -137,7 +147,11 @@ class Base:
 
     @cached_property
     def _flat_keys(self) -> dict[str, str]:
-        return {key.replace(".", "_"): key for key in self.records}
+        return {each.replace(".", "_"): key for key in self.records for each in (usual_spelling(key), key)}
+
+    @cached_property
+    def _flat_paths(self) -> dict[str, str]:
+        return {path.replace(".", "_"): path for path in self.paths}
 
     @cached_property
     def _sharing(self) -> dict[Hashable, list[str]]:
@@ -165,11 +179,3 @@ def _plain_records(checkpoint: Checkpoint) -> Tensors:
 
 def with_prefix(path: str, prefixes: Mapping[str, str]) -> str:
     return next((new + path[len(old) :] for old, new in prefixes.items() if path.startswith(old)), path)
-
-
-def usual_spelling(path: str) -> str:
-    """transformers renames GPT-NeoX's head, a MoE block and its projections as it loads them."""
-    if path == "embed_out":
-        return "lm_head"
-    container, dot, leaf = path.replace("block_sparse_moe", "mlp").rpartition(".")
-    return container + dot + (projection_of(leaf) if "expert" in container else leaf)

@@ -65,7 +65,11 @@ class Fit:
     @property
     def ok(self) -> bool:
         """Whether the two can be merged as they are."""
-        return not any(note.level == ERROR for note in self.notes)
+        return not self.errors
+
+    @property
+    def errors(self) -> list[str]:
+        return [note.text for note in self.notes if note.level == ERROR]
 
     @property
     def assumptions(self) -> Assumptions:

@@ -149,7 +149,7 @@ def merge_adapter(
         base, adapter = base_half(base), adapter_half(adapter)
     parsed = read_renamed(adapter, rules, chosen, base=base, scale=scale)
     fit = fit_adapter(parsed, base, untie=untie)
-    causes = [note.text for note in fit.notes if note.level == ERROR] or _faults_in_values(parsed, fit)
+    causes = fit.errors or _faults_in_values(parsed, fit)
     if causes:
         lines = "".join(f"\n- {cause}" for cause in causes)
         advice = f"\nPass adapter_rules={fit.rule!r}." if fit.rule else ""

@@ -11,8 +11,8 @@ from ckpt_widgets.lora.merging.base import Base, Piece, Weight
 from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.modules import DENSE, PER_EXPERT, STACKED, Module
 from ckpt_widgets.model.names.adapters import unwrap
-from ckpt_widgets.model.names.words import PROJECTIONS, projection_of
-from ckpt_widgets.model.orientation import experts_put_inputs_first, is_conv1d, is_named_conv1d
+from ckpt_widgets.model.names.words import PROJECTIONS, projection_of, weight_path
+from ckpt_widgets.model.orientation import experts_put_inputs_first, is_named_conv1d, is_stored_as_conv1d
 from ckpt_widgets.model.templates import split_expert
 
 OK, MISSING, SHAPE_MISMATCH, AMBIGUOUS, INCOMPLETE = "ok", "missing", "shape_mismatch", "ambiguous", "incomplete"
@@ -67,11 +67,11 @@ def place_modules(adapter: AdapterIndex, base: Base) -> list[Placement]:
     settled: dict[object, set[bool]] = {}
     for placement in placements:
         if placement.status == OK and len(placement.ways) == 1:
-            settled.setdefault(_family(placement.module), set()).update(placement.ways)
+            settled.setdefault(_family(placement), set()).update(placement.ways)
     taken: dict[Piece, Module] = {}
     for placement in (each for each in placements if each.status == OK):
         if len(placement.ways) == 2:
-            evidence = settled.get(_family(placement.module), set())
+            evidence = settled.get(_family(placement), set())
             way = next(iter(evidence)) if len(evidence) == 1 else _expected_way(placement, adapter, base)
             if way is None:
                 hint = "its weight is square, and nothing says which way round the update goes; state the orientation"
@@ -82,8 +82,13 @@ def place_modules(adapter: AdapterIndex, base: Base) -> list[Placement]:
     return placements
 
 
-def _family(module: Module) -> object:
-    return module.kind, module.is_embedding, is_named_conv1d(module.path)
+def _family(placement: Placement) -> object:
+    return placement.module.kind, placement.module.is_embedding, _has_conv1d_name(placement.weights[0])
+
+
+def _has_conv1d_name(weight: Weight) -> bool:
+    """The base's key tells, where kohya's flattened path would not."""
+    return is_named_conv1d(weight_path(weight.pieces[0].key))
 
 
 def _place(module: Module, adapter: AdapterIndex, base: Base) -> Placement:
@@ -124,7 +129,7 @@ def _place(module: Module, adapter: AdapterIndex, base: Base) -> Placement:
 
 def _single_weight(module: Module, path: str, base: Base) -> Weight | None:
     target = f"{path}.{module.parameter}".removesuffix(".weight") if module.parameter else path
-    container, mark, projection = split_expert(target)[0].partition(".#.")
+    container, mark, projection = split_expert(base.unflattened_expert(target))[0].partition(".#.")
     return base.weight(target) or (base.expert(container, module.first_expert, projection) if mark else None)
 
 
@@ -170,14 +175,14 @@ def _possible_ways(module: Module, weight: Weight, adapter: AdapterIndex) -> tup
     if weight.is_any_way_round:
         return (False, True)
     # PEFT overwrites fan_in_fan_out at each layer, so in a model with both kinds it only tells of the last.
-    may_be_conv1d = is_named_conv1d(module.path) or adapter.config.values.get("fan_in_fan_out")
+    may_be_conv1d = _has_conv1d_name(weight) or adapter.config.values.get("fan_in_fan_out")
     return (False, True) if may_be_conv1d and module.kind == DENSE else (False,)
 
 
 def _expected_way(placement: Placement, adapter: AdapterIndex, base: Base) -> bool | None:
     module, key = placement.module, placement.weights[0].pieces[0].key
     if module.kind == DENSE:
-        if (known := is_conv1d(module.path, base.config)) is not None:
+        if (known := is_stored_as_conv1d(key, base.records, base.config)) is not None:
             return known
         return adapter.config.is_inputs_first
     if module.is_peft_fused:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ckpt_widgets.lora.merging.base import Base, usual_spelling, with_prefix
-from ckpt_widgets.model.names.adapters import PEFT_PREFIX, unwrap
+from ckpt_widgets.lora.merging.base import Base, with_prefix
+from ckpt_widgets.model.names.adapters import PEFT_PREFIX, unwrap, usual_spelling
 from ckpt_widgets.model.names.words import IDEAS, WRAPPERS, words_of
 from ckpt_widgets.rules import Name, Pattern, Rule, print_rule
 

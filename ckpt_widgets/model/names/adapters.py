@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
+from ckpt_widgets.model.names.words import projection_of
 from ckpt_widgets.model.templates import split_expert
 
 PEFT_PREFIX = "base_model.model."
@@ -114,3 +115,24 @@ def unwrap(path: str) -> tuple[str, int]:
     segments = path.removeprefix(PEFT_PREFIX).split(".")
     inner = [segment for segment in segments if segment not in ("base_layer", "token_adapter")]
     return ".".join(inner), len(segments) - len(inner)
+
+
+def usual_spelling(path: str) -> str:
+    """transformers renames GPT-NeoX's head, a MoE block and its projections as it loads them."""
+    if path == "embed_out":
+        return "lm_head"
+    container, dot, leaf = path.replace("block_sparse_moe", "mlp").rpartition(".")
+    return container + dot + (projection_of(leaf) if "expert" in container else leaf)
+
+
+def loaded_names(path: str) -> tuple[str, str] | None:
+    """transformers 5 loads a router, and all experts' projections of one kind, as one parameter each.
+
+    For such a module: the target under which PEFT finds that parameter, and the parameter's own name.
+    """
+    container, mark, leaf = split_expert(path)[0].partition(".experts.#.")
+    if mark and (projection := projection_of(leaf)) in ("gate_proj", "up_proj", "down_proj"):
+        experts = f"{usual_spelling(container)}.experts"
+        return f"{experts}.{leaf}", f"{experts}.{projection if projection == 'down_proj' else 'gate_up_proj'}"
+    is_router = path.endswith((".block_sparse_moe.gate", ".mlp.gate"))
+    return (usual_spelling(path), f"{usual_spelling(path)}.weight") if is_router else None
