@@ -13,6 +13,7 @@ from ckpt_widgets.verify.frameworks.base import map_leaves, named_leaves
 
 _MOST_VALUES_OF_A_MASK = 2
 _MOST_CODES = 2**22
+_MOST_JOINED, _MOST_VALUES_JOINED = 16, 2**14  # tokens, but no real image: all activations are held in memory
 
 
 def other_batch(source_inputs: Any, target_inputs: Any, seed: int) -> tuple[Any, Any] | None:
@@ -35,6 +36,24 @@ def other_batch(source_inputs: Any, target_inputs: Any, seed: int) -> tuple[Any,
     if not changed:
         return None
     vary = partial(map_leaves, change=lambda leaf: changed.get(id(leaf), leaf))
+    return vary(source_inputs), vary(target_inputs)
+
+
+def larger_batch(source_inputs: Any, target_inputs: Any, seed: int) -> tuple[Any, Any] | None:
+    """Several other batches joined along the first axis, so that a router reaches more of its experts."""
+    theirs, ours = _arrays(source_inputs), _arrays(target_inputs)
+    if not theirs or not ours or not theirs[0].ndim or theirs[0].shape[:1] != ours[0].shape[:1]:
+        return None
+    count = min(_MOST_JOINED, _MOST_VALUES_JOINED // theirs[0].size)
+    drawn = [_arrays(other_batch(source_inputs, target_inputs, seed * _MOST_JOINED + each)) for each in range(count)]
+    if count < 2 or not all(drawn):
+        return None
+    joined = {
+        id(array): np.concatenate(others)
+        for array, *others in zip(theirs + ours, *drawn, strict=True)
+        if array.shape[:1] == theirs[0].shape[:1]
+    }
+    vary = partial(map_leaves, change=lambda leaf: joined.get(id(leaf), leaf))
     return vary(source_inputs), vary(target_inputs)
 
 

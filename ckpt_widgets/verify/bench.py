@@ -21,7 +21,7 @@ from ckpt_widgets.plan.plan import FITTING, Plan
 from ckpt_widgets.rules.ops.base import Call, Dequantize
 from ckpt_widgets.rules.ops.folding import Fold
 from ckpt_widgets.rules.ops.numeric import Elementwise
-from ckpt_widgets.verify.batches import is_uniform, other_batch
+from ckpt_widgets.verify.batches import is_uniform, larger_batch, other_batch
 from ckpt_widgets.verify.frameworks import Runner
 from ckpt_widgets.verify.models import Models
 from ckpt_widgets.verify.outputs import compare_outputs, selectors
@@ -79,6 +79,7 @@ class Bench:
         self.notes: list[str] = []
         self.tape: Tape | None = None  # of the target, if it reads the same tensors whatever their values
         self.fitted_seed = 0  # the latest batch that a search has seen, so that a proof goes past it
+        self._draw = other_batch
         self._target_weights = describe_weights(self.target_tensors)
         self._may_be_rounded = plan.hooks.transfer is not None
         self.source_names = self._find_source_weights(plan.source)
@@ -121,12 +122,21 @@ class Bench:
         """Other inputs for both models, and the source's outputs. None if there are none that the source takes."""
         if seed not in self._batches:
             self._batches[seed] = None
-            if self.source and (inputs := other_batch(self.reference.inputs, self.inputs, seed)):
+            if self.source and (inputs := self._draw(self.reference.inputs, self.inputs, seed)):
                 with suppress(Exception):  # made-up inputs may break a rule of the model's
                     outputs = self.source.run(inputs[0])
                     if not any(np.isnan(each).any() for each in outputs.values()):
                         self._batches[seed] = (*inputs, outputs)
         return self._batches[seed]
+
+    def enlarge_batches(self) -> tuple[Any, Any] | None:
+        """For models that route. It gives inputs to search on, or None if the models take no larger ones."""
+        if self.source and (inputs := larger_batch(self.reference.inputs, self.inputs, _MOST_BATCHES)):
+            with suppress(Exception):
+                if compare_outputs(self.source.run(inputs[0]), self.target.run(inputs[1])).error is not None:
+                    self._draw, self._batches = larger_batch, {}
+                    return inputs
+        return None
 
     def _with_other_batches(self, trial: Trial, weights: dict[str, np.ndarray]) -> Trial:
         for seed in range(1, _MOST_BATCHES):

@@ -8,8 +8,8 @@ from ckpt_widgets.assist.port.clock import SEARCHED, Clock
 from ckpt_widgets.assist.port.matching.causes import Cause
 from ckpt_widgets.assist.port.matching.search import Search
 from ckpt_widgets.assist.port.matching.ties import with_ties_kept
+from ckpt_widgets.assist.port.reading.common_form import prepared
 from ckpt_widgets.assist.port.reading.from_recording import tape_of
-from ckpt_widgets.assist.port.reading.joined_inputs import prepared
 from ckpt_widgets.assist.port.reading.model import TracedModel
 from ckpt_widgets.assist.port.writing.text import rules_from
 from ckpt_widgets.assist.suggest import suggested_rules
@@ -21,6 +21,7 @@ from ckpt_widgets.model.ties import shared_storage
 from ckpt_widgets.plan.plan import Plan
 from ckpt_widgets.verify.bench import Bench
 from ckpt_widgets.verify.pairing import match_names
+from ckpt_widgets.verify.tracing.tape import Tape
 from ckpt_widgets.verify.trial import Trial
 
 _MOST_SEARCHES = 4
@@ -70,7 +71,11 @@ def _searches(plan: Plan, bench: Bench, clock: Clock) -> Iterator[Found]:
     for _ in range(_MOST_SEARCHES):
         try:
             with gc_paused():
-                search = _search(plan, bench, clock, inputs, found.plan if found else plan)
+                tapes = _tapes(plan, bench, inputs, found.plan if found else plan)
+                if not found and any(tape.has_decisions for tape in tapes) and (larger := bench.enlarge_batches()):
+                    tapes = _tapes(plan, bench, inputs := larger, plan)
+                search = Search(TracedModel(tapes[0]), TracedModel(tapes[1]), clock.tick)
+                search.run()
                 pieces, tie_cause = with_ties_kept(search, shared_storage(plan.target.records))
                 text = rules_from(plan, search.state, pieces)
         except Exception as error:  # operators that cannot be traced, or not run again
@@ -92,7 +97,7 @@ def _searches(plan: Plan, bench: Bench, clock: Clock) -> Iterator[Found]:
             inputs, bench.fitted_seed = batch[:2], found.trial.last_seed
 
 
-def _search(plan: Plan, bench: Bench, clock: Clock, inputs: tuple[Any, Any], so_far: Plan) -> Search:
+def _tapes(plan: Plan, bench: Bench, inputs: tuple[Any, Any], so_far: Plan) -> tuple[Tape, Tape]:
     assert plan.target is not None
     theirs = {name: key for key, name in bench.source_names.items()}
     ours = {name: key for key, name in match_names(plan.target.records, bench.target_tensors.records).items()}
@@ -104,10 +109,7 @@ def _search(plan: Plan, bench: Bench, clock: Clock, inputs: tuple[Any, Any], so_
         source = tape_of(bench.reference, arrays)
     with bench.target.holding(bench.weights_of(so_far)):
         target = bench.target.trace(inputs[1])
-    source, target = prepared(source, theirs, target), prepared(target, ours, source)
-    search = Search(TracedModel(source), TracedModel(target), clock.tick)
-    search.run()
-    return search
+    return prepared(source, theirs, target), prepared(target, ours, source)
 
 
 def _tried(plan: Plan, bench: Bench, obstacle: str) -> Found:

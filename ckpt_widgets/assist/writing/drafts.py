@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckpt_widgets.assist.formulas import Formula, Limit
 from ckpt_widgets.assist.writing.names import PLAIN_NUMBER, Bundle, Name
-from ckpt_widgets.assist.writing.specs import NO_SPEC, traits_of
+from ckpt_widgets.assist.writing.specs import traits_of
 from ckpt_widgets.rules.ops.base import Spec
 
 _LONGEST_NUMBER = 30
@@ -57,9 +57,10 @@ class Draft:
         return any(map(is_bare_number, self.pattern))
 
     def matches(self, name: Name) -> bool:
-        return (self.needle is None or self.needle in name) and self.apply(name, NO_SPEC) is not None
+        """Whether it could hit a tensor of this name, of whatever shape and dtype."""
+        return (self.needle is None or self.needle in name) and self.apply(name, None) is not None
 
-    def apply(self, name: Name, spec: Spec) -> Renaming | None:
+    def apply(self, name: Name, spec: Spec | None) -> Renaming | None:
         """None where the rule passes the name by."""
         match = self._first_match(name, self.pattern, self.template)
         if self.swaps and (other := self._first_match(name, self.template, self.pattern)):
@@ -70,10 +71,9 @@ class Draft:
         inserted: Name = template  # type: ignore[assignment]  # with no captures, it has no formulas
         if spelled or self.limits:
             numbers = {column: int(text[:_LONGEST_NUMBER]) for column, text in spelled.items()}
-            for limit in self.limits:
-                subject = limit.subject
-                if (numbers[subject] if isinstance(subject, int) else traits_of(spec)[subject]) not in limit.allowed:
-                    return None
+            facts: dict[Any, object] = {**numbers, **(traits_of(spec) if spec and self.limits else {})}
+            if any(limit.subject in facts and facts[limit.subject] not in limit.allowed for limit in self.limits):
+                return None
             if self.arithmetic and any(formula.value(numbers) < 0 for formula in self.arithmetic):
                 return Renaming((), ())
             inserted = tuple(

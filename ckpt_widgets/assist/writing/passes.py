@@ -29,7 +29,7 @@ _EACH_SEGMENT, _EACH_CONDITION = 0.02, 0.06  # costs, which only break ties in f
 _MOST_EXCEPTIONS = 2
 _GAINS_FOR_AN_EXCEPTION = 3
 _MOST_EFFORT = 120_000  # past this many tries of a rule on a key, any rule that works will do
-_ASIDE = "aside"
+ASIDE = "aside"
 
 
 @dataclass
@@ -191,7 +191,7 @@ class _Pass:
         for group in groups:
             if group[0].is_parted or any(task.was_aside for task in group):
                 continue
-            for draft in Candidates(group).aside(_ASIDE):
+            for draft in Candidates(group).aside(ASIDE):
                 moves = [_Move(task, new.name) for task in self._tasks if (new := draft.apply(task.name, task.spec))]
                 if moves and all(move.task.distance and move.name not in self._taken for move in moves):
                     for move in moves:

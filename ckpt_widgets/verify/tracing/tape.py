@@ -106,6 +106,11 @@ class Tape:
                 dependents.update(node.outputs)
         return node.outputs
 
+    @property
+    def has_decisions(self) -> bool:
+        """Whether the weights decide which code runs, as a router does that picks experts."""
+        return any(node.kind is Kind.DECISION and not self.from_weights.isdisjoint(node.inputs) for node in self.nodes)
+
     def array(self, value: int) -> np.ndarray:
         return self.to_array(self.values[value])
 

@@ -107,3 +107,25 @@ def test_paddle():
         model.eval()
         there_and_back(make, model, draw, lambda x: paddle.to_tensor(x.numpy()))
     assert paddle._C_ops.matmul is matmul
+
+
+def test_paddle_runs_an_lstm_over_the_columns_of_an_image():
+    paddle = pytest.importorskip("paddle")
+
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.lstm, self.out = nn.Conv2d(3, 4, 3), nn.LSTM(16, 5, batch_first=True), nn.Linear(5, 3)
+
+        def forward(self, x):
+            return self.out(self.lstm(self.conv(x).relu().permute(0, 3, 1, 2).flatten(2))[0])
+
+    class PaddleReader(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c = paddle.nn.Conv2D(3, 4, 3), paddle.nn.LSTM(16, 5), paddle.nn.Linear(5, 3)
+
+        def forward(self, x):
+            return self.c(self.b(paddle.nn.functional.relu(self.a(x)).transpose([0, 3, 2, 1]).flatten(2))[0])
+
+    there_and_back(Reader, PaddleReader(), IMAGES, lambda x: paddle.to_tensor(x.numpy()))

@@ -67,6 +67,14 @@ def test_another_stride_is_named():
     assert not report and report.first_divergence == "0" and "stride is [2, 2]" in report.notes[0]
 
 
+def test_another_epsilon_is_not_hidden_by_folding_the_norm():
+    source, target = (
+        nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, eps), nn.ReLU(), nn.Conv2d(4, 4, 1)) for eps in (1e-5, 1e-2)
+    )
+    report = cw.port(trained(source), target, IMAGES(0)).verification
+    assert not report and report.first_divergence == "1" and "epsilon is 0.01" in report.notes[0]
+
+
 def test_names_and_their_order_may_mean_nothing():
     class Shuffled(nn.Module):
         def __init__(self, seed):
@@ -254,3 +262,33 @@ def test_half_precision_and_a_meta_target_port():
         target = Decoder()
     assert cw.port(trained(Decoder(qkv="heads")).bfloat16(), Decoder().bfloat16(), tokens(0)).verification.ok
     assert cw.port(trained(Decoder(qkv="heads")), target, tokens(0)).verification.ok and target.head.weight.is_meta
+
+
+class Mixture(nn.Module):
+    def __init__(self, form):
+        super().__init__()
+        self.form, self.router, self.out = form, nn.Linear(6, 4), nn.Linear(6, 3)
+        if form == "stacked":
+            self.up, self.down = nn.Parameter(torch.randn(4, 6, 10)), nn.Parameter(torch.randn(4, 10, 6))
+        else:
+            self.experts = nn.ModuleList(
+                nn.Sequential(nn.Linear(6, 10, bias=False), nn.GELU(), nn.Linear(10, 6, bias=False)) for _ in range(4)
+            )
+
+    def forward(self, x):
+        weights, picks = self.router(x).softmax(-1).topk(2)
+        gates = torch.zeros(len(x), 4).scatter(1, picks, weights)
+        if self.form == "stacked":
+            results = torch.bmm(nn.functional.gelu(torch.bmm(x.expand(4, -1, -1), self.up)), self.down)
+            return self.out((results * gates.T[..., None]).sum(0))
+        total = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            rows = (picks == number).any(-1).nonzero()[:, 0] if self.form == "routed" else torch.arange(len(x))
+            total.index_add_(0, rows, expert(x[rows]) * gates[rows, number, None])
+        return self.out(total)
+
+
+@pytest.mark.parametrize("form", ["routed", "dense"])
+def test_experts_may_be_a_list_or_a_stack(form):
+    assert "| stack" in assert_ports(trained(Mixture(form)), Mixture("stacked"), noise(12, 6)).rules
+    assert "unstack" in assert_ports(trained(Mixture("stacked")), Mixture(form), noise(12, 6)).rules

@@ -43,8 +43,10 @@ class BiasStep(Step):
         sharing = {place.matrix for place in places}
         self._partners = [each for each in flow.partners if each in sharing or not target.flows[each].biases]
         self.position = max(positions[each] for each in (self.matrix, *self._partners)) + 0.25
+        rivals = [each for each in flow.partners if each not in self._partners and positions[each] > self.position]
         later = flow.biases[[id(each) for each in flow.biases].index(id(self._bias)) + 1 :]
         self._has_later = sum((each.addresses > 0 for each in later), np.zeros(self.matrix.outputs, bool))
+        self._has_rival = sum((flow.partners[each] >= 0 for each in rivals), np.zeros(self.matrix.outputs, bool))
 
     def options(self, state: State) -> Iterator[Option]:
         if not (shares := state.shares.get(self.matrix)):
@@ -61,6 +63,8 @@ class BiasStep(Step):
         kept = self._bias.addresses[share.channels] > 0
         channels, origins = share.channels[kept], share.origins[kept]
         terms = [(bias.addresses[origins], bias.factor) for bias in share.offer.biases]
+        if self._has_rival[channels].all():
+            terms[1:] = [term for term in terms[1:] if not _is_a_partners_own(state.source, share, term[0])]
         for partner in self._partners:
             theirs = state.target.flows[self.matrix].partners[partner][channels]
             for other in state.shares.get(partner, ()):
@@ -93,6 +97,12 @@ class BiasStep(Step):
             if is_alike and group not in state.taken and len(shares) == 1 and self._bias.addresses.all():
                 target = Grid.of(self._bias.addresses[shares[0].channels])
                 yield Option(1.0, [Piece(target, Grid.of(group.lead.spelled_out()[shares[0].origins]))], taken=[group])
+
+
+def _is_a_partners_own(source: TracedModel, share: Share, addresses: np.ndarray) -> bool:
+    """As `bias_hh` is. Where both models have such a pair, each bias goes its own way."""
+    firsts = (bias for each in source.flows[share.offer.matrix].partners for bias in source.flows[each].biases[:1])
+    return any(np.isin(addresses, bias.addresses).all() for bias in firsts)
 
 
 def _sum(space: Space, terms: np.ndarray) -> np.ndarray:

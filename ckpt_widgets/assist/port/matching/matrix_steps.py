@@ -11,13 +11,20 @@ import numpy as np
 
 from ckpt_widgets.assist.port.matching.offers import Offer
 from ckpt_widgets.assist.port.matching.orders import Way, ways
-from ckpt_widgets.assist.port.matching.rows import Likeness, Rows, in_any_order, in_same_order, up_to_a_factor
+from ckpt_widgets.assist.port.matching.rows import (
+    Likeness,
+    Rows,
+    among_the_rows,
+    in_any_order,
+    in_same_order,
+    up_to_a_factor,
+)
 from ckpt_widgets.assist.port.matching.state import Mismatch, Option, Piece, Share, State, Step, rounded
 from ckpt_widgets.assist.port.reading.addresses import Grid
 from ckpt_widgets.assist.port.reading.matrices import Matrix, Use
 from ckpt_widgets.assist.port.reading.model import TracedModel
 
-_MOST_CANDIDATES, _MOST_UNREADY, _MOST_SPENT = 48, 6, 12
+_MOST_CANDIDATES, _MOST_UNREADY, _MOST_SPENT = 192, 6, 12
 _MIRRORED = 2.0
 _RELATED = 0.5  # an activation nearer than this is the same one, computed a little differently
 
@@ -26,6 +33,13 @@ class Match(NamedTuple):
     matrix: Matrix
     likeness: Likeness
     taps: int = 1  # how many of the matrix's columns each compared channel stands for
+
+
+def is_like_first(model: TracedModel, matrix: Matrix, use: Use) -> bool:
+    """Whether a use's input comes from where the first one's does, as the steps of a sequence do and its states not."""
+    first = matrix.uses[0].data
+    is_alike = model.tape.shape(use.data) == model.tape.shape(first) and not model.tape.is_constant(first)
+    return is_alike and set(model.matrices_before(use.data)) == set(model.matrices_before(first))
 
 
 class MatrixStep(Step):
@@ -39,7 +53,9 @@ class MatrixStep(Step):
             self.position = max(self.position, min(node.position for node in flow.sums) - 0.5)
         streams = tuple((len(stream.channels), stream.role, stream.readers) for stream in flow.streams)
         self.signature = matrix.form, streams, self._starts_at_zero
-        self._is_followed = matrix in target.followers
+        self._roles_after = frozenset(target.followers[matrix].vectors if matrix in target.followers else ())
+        # One step of a sequence may be too few rows to tell the order of the channels.
+        self._steps = [use for use in matrix.uses if is_like_first(target, matrix, use)] if len(matrix.uses) > 2 else []
         self._bundles = np.zeros(matrix.outputs, np.int64)
         for number, channels in enumerate(flow.bundles()):
             self._bundles[channels] = number
@@ -73,7 +89,8 @@ class MatrixStep(Step):
         yield [each for each in fitting if not state.free[each] and len(each.uses) > 1][-_MOST_SPENT:]
 
     def _matches(self, state: State, data: np.ndarray) -> list[Match] | Mismatch:
-        ours = Rows(self.matrix.input_rows(data, self.use))
+        later = [self.matrix.input_rows(state.replay.array(use.data), use) for use in self._steps[1:]]
+        ours = Rows(np.concatenate([self.matrix.input_rows(data, self.use), *later]))
         if not np.isfinite(ours.sample).all():
             return Mismatch(np.inf)
         if not len(ours.sample):
@@ -86,14 +103,15 @@ class MatrixStep(Step):
         misses: list[Match] = []
         for tier in self._tiers(state):
             pairs = [(each, pair) for each in tier if (pair := self._comparable(state, each, *readings))]
-            for compare in (in_same_order, partial(in_any_order, tolerance=state.tolerance), up_to_a_factor):
+            in_order = among_the_rows if state.source.has_decisions else in_same_order
+            for compare in (in_order, partial(in_any_order, tolerance=state.tolerance), up_to_a_factor):
                 for matrix, (target, source) in pairs:
                     if matrix not in found:
                         taps = len(matrix.grid.columns) * matrix.form.groups // target.width
                         match = Match(matrix, compare(target, source), taps)
                         if match.likeness.error <= state.tolerance:
                             found[matrix] = match
-                        elif compare is in_same_order:
+                        elif compare is in_order:
                             misses.append(match)
                 if sum(state.free[each] or each.outputs for each in found) >= self.matrix.outputs:
                     return list(found.values())
@@ -124,7 +142,7 @@ class MatrixStep(Step):
         matrix, offers, group_orders = self.matrix, [], {}
         for match in matches:
             columns, group_order = self._column_order(match)
-            for offer in state.offers.of(match.matrix, is_computed=matrix.is_computed, is_followed=self._is_followed):
+            for offer in state.offers.of(match.matrix, is_computed=matrix.is_computed, roles_after=self._roles_after):
                 grid = Grid(offer.grid.rows, offer.grid.columns[columns])
                 offers.append(replace(offer, grid=grid, input_factor=match.likeness.factor))
                 group_orders[offers[-1]] = group_order

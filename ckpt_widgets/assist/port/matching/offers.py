@@ -37,7 +37,7 @@ class Offers:
         self._source = source
         self._inputs: dict[tuple[Matrix, bool], Rows | None] = {}
         self._group_inputs: dict[Group, Rows] = {}
-        self._offers: dict[tuple[Matrix, bool, bool], list[Offer]] = {}
+        self._offers: dict[tuple[Matrix, bool, frozenset[str]], list[Offer]] = {}
         self._by_inputs: dict[tuple[int, int], list[Matrix]] = defaultdict(list)
         for matrix in source.matrices:
             self._by_inputs[len(matrix.grid.columns), matrix.form.groups].append(matrix)
@@ -59,16 +59,17 @@ class Offers:
             self._group_inputs[group] = Rows(group.input_rows(self._source.tape.array(group.input)))
         return self._group_inputs[group]
 
-    def of(self, matrix: Matrix, *, is_computed: bool, is_followed: bool) -> list[Offer]:
-        """The flags describe the target's matrix: whether it has a weight norm, and a batch norm after it."""
-        if (question := (matrix, is_computed, is_followed)) not in self._offers:
+    def of(self, matrix: Matrix, *, is_computed: bool, roles_after: frozenset[str]) -> list[Offer]:
+        """The keywords describe the target's matrix: whether it has a weight norm, and the roles of a norm after it."""
+        if (question := (matrix, is_computed, roles_after)) not in self._offers:
             plain = Offer(matrix, matrix.grid, self._source.flows[matrix].biases)
             if matrix.is_computed and not is_computed:
                 plain = self._with_weight_norm(plain) or plain
             offers, follower = [plain], self._source.followers.get(matrix)
-            if follower and (folded := self._with_follower(plain, follower)):
-                offers = [plain, replace(folded, cost=1.5)] if is_followed else [folded, replace(plain, cost=1.5)]
-            if not is_followed and (merged := self._with_branches(offers[0])):
+            # Folding past a batch norm of the target's would hide another epsilon, and leave that norm with no values.
+            if follower and VARIANCE not in roles_after and (folded := self._with_follower(plain, follower)):
+                offers = [plain, replace(folded, cost=1.5)] if roles_after else [folded, replace(plain, cost=1.5)]
+            if not roles_after and (merged := self._with_branches(offers[0])):
                 offers.append(merged)
             self._offers[question] = offers
         return self._offers[question]

@@ -4,8 +4,10 @@ Costs only rank the ways. A difference of 1 is about what one piece of evidence 
 """
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, islice, permutations
+from dataclasses import replace
+from itertools import accumulate, islice, permutations, product
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -19,7 +21,7 @@ from ckpt_widgets.assist.port.reading.streams import KEY, QUERY, Flow, Stream
 from ckpt_widgets.verify.tracing.tape import Kind
 
 _OTHER_ROLE, _OTHER_PARTNER, _OTHER_MATRIX, _OTHER_SIZE, _LATER, _USED = 2.0, 3.0, 0.4, 0.2, 0.02, 6.0
-_BY_BUNDLE, _BY_CUTTING, _REARRANGED = 2.5, 3.0, 4.0
+_BY_MEMBER, _BY_BUNDLE, _BY_CUTTING, _REARRANGED = 1.0, 2.5, 3.0, 4.0
 _MOST_STREAMS = 16
 _MOST_PARTIAL_WAYS = 4000
 
@@ -39,6 +41,7 @@ def ways(state: State, matrix: Matrix, offers: Sequence[Offer]) -> Iterator[Way]
     found = heapq.merge(
         _by_streams(state, matrix, flow.streams, offers, bundled=False),
         _by_bundles(state, matrix, offers),
+        _by_joining(state, matrix, offers),
         _by_cutting(state, matrix, offers),
         key=lambda way: way.cost,
     )
@@ -61,16 +64,19 @@ def _bundled(flow: Flow) -> list[Stream]:
 def _by_streams(
     state: State, matrix: Matrix, streams: list[Stream], offers: Sequence[Offer], *, bundled: bool
 ) -> Iterator[Way]:
-    """Each stream takes a source stream of its size."""
+    """Each stream takes a source stream of its size, or its share of one that holds all heads or experts."""
     flows = state.source.flows
     supplies = [
         _Supply(offer, stream)
         for offer in offers
         for stream in (_bundled(flows[offer.matrix]) if bundled else flows[offer.matrix].streams)
     ]
+    whole = len(supplies)
+    for size in {len(stream.channels) for stream in streams}:
+        supplies += [block for supply in supplies[:whole] if (block := _next_block(state, supply, size))]
     costs = [
         {
-            number: _LATER * number + _cost(state, matrix, stream, supply)
+            number: _LATER * number + _BY_MEMBER * (number >= whole) + _cost(state, matrix, stream, supply)
             for number, supply in enumerate(supplies)
             if len(supply.stream.channels) == len(stream.channels)
         }
@@ -93,6 +99,37 @@ def _by_streams(
             if not any(_clash(each, offer, stream) for each in chosen):
                 moves = _OTHER_MATRIX if chosen and chosen[-1].offer is not offer else 0
                 heapq.heappush(waiting, (round(cost + own - floors[len(picked)] + moves, 6), (*picked, number)))
+
+
+def _next_block(state: State, supply: _Supply, size: int) -> _Supply | None:
+    channels = supply.stream.channels
+    free = channels[state.used[supply.offer.matrix][channels] == 0]
+    if len(channels) == size or len(channels) % size or len(free) < size:
+        return None
+    return _Supply(supply.offer, replace(supply.stream, channels=free[:size]))
+
+
+def _by_joining(state: State, matrix: Matrix, offers: Sequence[Offer]) -> Iterator[Way]:
+    """Where the source has a matrix for each head or expert: each stream takes all of one kind, in their order."""
+    kinds: dict[object, list[_Supply]] = defaultdict(list)
+    for offer in (each for each in offers if not each.cost and state.free[each.matrix] == each.matrix.outputs):
+        for place, stream in enumerate(state.source.flows[offer.matrix].streams):
+            kinds[place, len(stream.channels), stream.role, stream.readers].append(_Supply(offer, stream))
+    streams, found = state.target.flows[matrix].streams, []
+    fitting = [
+        [kind for kind in kinds.values() if kind[1:] and len(kind) * len(kind[0].stream.channels) == len(each.channels)]
+        for each in streams
+    ]
+    for picked in islice(product(*fitting), _MOST_PARTIAL_WAYS):
+        if len(set(map(id, picked))) == len(picked):
+            pairs = list(zip(streams, picked, strict=True))
+            cost = _BY_MEMBER + sum(_cost(state, matrix, stream, kind[0]) for stream, kind in pairs) / len(pairs)
+            found.append((cost, pairs))
+    for cost, pairs in sorted(found, key=lambda each: each[0]):
+        blocks = [
+            replace(stream, channels=block) for stream, kind in pairs for block in np.split(stream.channels, len(kind))
+        ]
+        yield from _scaled(cost, blocks, [supply for _, kind in pairs for supply in kind])
 
 
 def _clash(chosen: _Supply, offer: Offer, stream: Stream) -> bool:

@@ -57,6 +57,13 @@ def in_same_order(target: Rows, source: Rows) -> Likeness:
     return Likeness(_error(target.sample, source.wide[_nearest(target.sample, source.wide)]))
 
 
+def among_the_rows(target: Rows, source: Rows) -> Likeness:
+    """For a source that routes: its expert sees a few of the tokens or none, and the target's may see them all."""
+    if len(source.values) >= len(target.values):
+        return in_same_order(target, source)
+    return in_same_order(source, target) if len(source.sample) else Likeness(0.0)
+
+
 def up_to_a_factor(target: Rows, source: Rows) -> Likeness:
     if target.values.shape != source.values.shape:
         return Likeness(np.inf)

@@ -15,7 +15,7 @@ import numpy as np
 from ckpt_widgets.assist.port.clock import TimeIsUpError
 from ckpt_widgets.assist.port.matching.bias_steps import BiasStep, bias_steps
 from ckpt_widgets.assist.port.matching.causes import Cause, cause_of
-from ckpt_widgets.assist.port.matching.matrix_steps import MatrixStep, RecurrenceCheck
+from ckpt_widgets.assist.port.matching.matrix_steps import MatrixStep, RecurrenceCheck, is_like_first
 from ckpt_widgets.assist.port.matching.state import Difference, Mismatch, Option, State, Step
 from ckpt_widgets.assist.port.matching.vector_steps import VectorStep
 from ckpt_widgets.assist.port.reading.model import TracedModel
@@ -231,5 +231,6 @@ def _steps(target: TracedModel) -> list[Step]:
     matrices = [MatrixStep(target, matrix) for matrix in target.matrices]
     steps: list[Step] = [*matrices, *bias_steps(target, {step.matrix: step.position for step in matrices})]
     steps += [VectorStep(target, group) for group in target.groups]
-    steps += [RecurrenceCheck(matrix, matrix.uses[2]) for matrix in target.matrices if len(matrix.uses) > 2]
+    repeated = [(matrix, matrix.uses[2]) for matrix in target.matrices if len(matrix.uses) > 2]
+    steps += [RecurrenceCheck(matrix, use) for matrix, use in repeated if not is_like_first(target, matrix, use)]
     return [*sorted(steps, key=lambda step: step.position), _OutputCheck(target)]

@@ -71,8 +71,9 @@ class VectorStep(Step):
         ours, theirs = self.group.lead, group.lead
         if TABLE in (ours.role, theirs.role) and len(group.vectors) == len(self.group.vectors) == 1:
             return ours.size == theirs.size or (_width(ours) == _width(theirs) and theirs.role in (TABLE, SHIFT))
+        have_statistics = VARIANCE in group.vectors and VARIANCE in self.group.vectors  # either may lack its gain
         is_lone = len(group.vectors) == len(self.group.vectors) == 1 and LENGTH not in (ours.role, theirs.role)
-        return ours.size == theirs.size and (is_lone or ours.role == theirs.role)
+        return ours.size == theirs.size and (is_lone or ours.role == theirs.role or have_statistics)
 
     def _options_from(self, state: State, group: Group, ours: Rows | None, cost: float) -> Iterator[Option]:
         lead, theirs = self.group.lead, group.lead

@@ -29,8 +29,7 @@ class TracedModel:
         groups = find_groups(self.space, operands, biases, set().union(*self._making.values()))
         computed = {matrix.key for matrix in self._making}
         self.groups = [group for group in groups if group.lead.tensor.key not in computed]
-        decided = [value for node in tape.nodes if node.kind is Kind.DECISION for value in node.inputs]
-        self.has_decisions = not tape.from_weights.isdisjoint(decided)  # as a router does, which picks experts
+        self.has_decisions = tape.has_decisions
 
     def segment(self, value: int) -> list[Node]:
         """The operators behind a value, back to the nearest matrices and with them."""

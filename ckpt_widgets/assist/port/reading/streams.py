@@ -140,7 +140,7 @@ def _passes_sum(space: Space, flow: Flow, matrix: Matrix, node: Node, value: int
     labels, addresses = np.broadcast_arrays(_compact(flow.labels[value]), _compact(addresses))
     by_channel = np.zeros(matrix.outputs + 1, np.int64)
     by_channel[labels] = addresses
-    if not labels.all() or not np.array_equal(by_channel[labels], addresses):
+    if not ((by_channel[labels] == addresses) | (labels == 0)).all():
         return False  # it differs by position
     if not any(np.array_equal(bias.addresses, by_channel[1:]) for bias in flow.biases):
         flow.biases.append(Bias(by_channel[1:], factor, node))

@@ -49,7 +49,7 @@ class Group:
 
     @property
     def lead(self) -> Vector:
-        return self.vectors.get(GAIN) or next(iter(self.vectors.values()))
+        return self.vectors.get(GAIN) or self.vectors.get(MEAN) or next(iter(self.vectors.values()))
 
     def input_rows(self, data: np.ndarray) -> np.ndarray:
         return data.reshape(-1)[self.order]

@@ -3,36 +3,26 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import gcd, prod
 
 import numpy as np
 
-from ckpt_widgets.assist.port.formulas import Applied, Formula, then
+from ckpt_widgets.assist.port.formulas import Applied, Formula, keys_in, then
 from ckpt_widgets.assist.port.layouts import arrangement, divisors, is_long, selection
 from ckpt_widgets.assist.port.matching.state import Piece
 from ckpt_widgets.assist.port.reading.addresses import Grid, Space, Tensor
+from ckpt_widgets.assist.port.writing.parts import Part, parts_of
+from ckpt_widgets.assist.shapes.solver import STACKED
 from ckpt_widgets.core.strides import Shape, contiguous_strides
 from ckpt_widgets.rules.ops.base import Op
 from ckpt_widgets.rules.ops.layout import Pad, Reshape, Squeeze
 from ckpt_widgets.rules.ops.numeric import Add, Scale
 from ckpt_widgets.rules.ops.ordering import Prepend, Zeros
-from ckpt_widgets.rules.ops.parts import Concat, Deinterleave, Interleave, Split
+from ckpt_widgets.rules.ops.parts import Concat, Deinterleave, Interleave, Split, Unstack
 
 Anchor = Callable[[str, bool], Formula]  # what a key's zeros are made of, and whether they fill all of it
 Box = tuple[tuple[int, ...] | range, ...]  # for each axis of a tensor, the indices that a part has
-
-
-@dataclass(frozen=True, eq=False)
-class _Part:
-    """A piece within one tensor of each model. Its grids count from each tensor's first element."""
-
-    tensor: Tensor
-    target: Grid
-    origin: Tensor | None
-    source: Grid | None
-    factor: float
-    offset: float
 
 
 class _IrregularError(Exception):
@@ -41,32 +31,21 @@ class _IrregularError(Exception):
 
 def formulas_for(pieces: Iterable[Piece], source: Space, target: Space, anchor: Anchor) -> dict[str, Formula]:
     """By target key. A tensor that the pieces do not cover is left out."""
-    by_tensor: dict[Tensor, list[_Part]] = defaultdict(list)
-    for piece in pieces:
-        for part in _parts(piece, source, target):
-            by_tensor[part.tensor].append(part)
+    by_tensor = parts_of(pieces, source, target)
     whole = {tensor: parts for tensor, found in by_tensor.items() if (parts := _covering(tensor, found))}
-    builder = _Builder([part for parts in whole.values() for part in parts], anchor)
-    return {tensor.key: builder.formula(tensor, parts) for tensor, parts in whole.items()}
+    builder, formulas = _Builder([part for parts in whole.values() for part in parts], anchor), {}
+    for tensor, parts in whole.items():
+        formula, keys = builder.formula(tensor, parts), keys_in(tensor.formula)
+        for index, key in enumerate(keys):
+            formulas[key] = Applied(Unstack(STACKED), (formula,), index, len(keys)) if keys[1:] else formula
+    return formulas
 
 
-def _parts(piece: Piece, source: Space, target: Space) -> Iterable[_Part]:
-    for tensor, mask in target.by_tensor(piece.target.rows):
-        places = Grid(piece.target.rows[mask] - tensor.start, piece.target.columns)
-        if piece.source is None:
-            yield _Part(tensor, places, None, None, 1.0, piece.offset)
-            continue
-        rows = piece.source.rows[mask]
-        for origin, within in source.by_tensor(rows):
-            theirs = Grid(rows[within] - origin.start, piece.source.columns)
-            yield _Part(tensor, Grid(places.rows[within], places.columns), origin, theirs, piece.factor, piece.offset)
-
-
-def _count(part: _Part) -> int:
+def _count(part: Part) -> int:
     return len(part.target.rows) * len(part.target.columns)
 
 
-def _covering(tensor: Tensor, parts: list[_Part]) -> list[_Part] | None:
+def _covering(tensor: Tensor, parts: list[Part]) -> list[Part] | None:
     """Parts that fill the tensor once, with those from one source as one where that reads well."""
     if sum(map(_count, parts)) > tensor.size:  # a weight with several uses: the earliest count
         is_filled, kept = np.zeros(tensor.size, bool), []
@@ -77,14 +56,14 @@ def _covering(tensor: Tensor, parts: list[_Part]) -> list[_Part] | None:
         parts = kept
     if sum(map(_count, parts)) != tensor.size:
         return None
-    alike: dict[object, list[_Part]] = defaultdict(list)
+    alike: dict[object, list[Part]] = defaultdict(list)
     for part in parts:
         columns = part.target.columns.tobytes(), part.source and part.source.columns.tobytes()
         alike[part.origin, columns, part.factor, part.offset].append(part)
     return [part for each in alike.values() for part in _as_one(each)]
 
 
-def _as_one(parts: list[_Part]) -> list[_Part]:
+def _as_one(parts: list[Part]) -> list[Part]:
     first = parts[0]
     rows = np.concatenate([part.target.rows for part in parts])
     if first.source is None:
@@ -141,7 +120,7 @@ def _groups_of(parts: Sequence[Sequence[int]], length: int) -> int | None:
 
 
 class _Builder:
-    def __init__(self, parts: list[_Part], anchor: Anchor) -> None:
+    def __init__(self, parts: list[Part], anchor: Anchor) -> None:
         self._anchor = anchor
         self._cuts: dict[Tensor, list[Box]] = defaultdict(list)  # the boxes that are taken from each source tensor
         for part in parts:
@@ -150,7 +129,7 @@ class _Builder:
                     self._cuts[part.origin].append(_boxed(part.source, part.origin.shape)[0])
         self._arrangements: dict[object, list[Op]] = {}
 
-    def formula(self, tensor: Tensor, parts: list[_Part]) -> Formula:
+    def formula(self, tensor: Tensor, parts: list[Part]) -> Formula:
         try:
             return self._joined(tensor, [(part, *_boxed(part.target, tensor.shape)) for part in parts], 0)
         except _IrregularError:
@@ -160,10 +139,10 @@ class _Builder:
             ]
             return then(self.formula(flat, parts), Reshape(tensor.shape))
 
-    def _joined(self, tensor: Tensor, parts: list[tuple[_Part, Box, Grid]], axis: int) -> Formula:
+    def _joined(self, tensor: Tensor, parts: list[tuple[Part, Box, Grid]], axis: int) -> Formula:
         if len(parts) == 1:
             return self._moved(*parts[0])
-        by_indices: dict[Sequence[int], list[tuple[_Part, Box, Grid]]] = defaultdict(list)
+        by_indices: dict[Sequence[int], list[tuple[Part, Box, Grid]]] = defaultdict(list)
         for each in sorted(parts, key=lambda each: each[1][axis][0]):
             by_indices[each[1][axis]].append(each)
         indices, length = list(by_indices), tensor.shape[axis]
@@ -183,7 +162,7 @@ class _Builder:
         is_interleaved = groups > 1 and groups * len(indices) == length
         return Applied(Interleave(axis) if is_interleaved else Concat(axis, groups if groups > 1 else None), inputs)
 
-    def _moved(self, part: _Part, box: Box, target: Grid) -> Formula:
+    def _moved(self, part: Part, box: Box, target: Grid) -> Formula:
         arithmetic = [*([Scale(part.factor)] if part.factor != 1 else []), *([Add(part.offset)] if part.offset else [])]
         if part.origin is None or part.source is None:
             zeros = [Zeros(_shape(box))] if box else [Zeros((1,)), Squeeze()]
@@ -216,4 +195,5 @@ def _cutting(axis: int, parts: Sequence[Sequence[int]], groups: int) -> Op:
     sizes = tuple(map(len, parts))
     if groups > 1 and set(sizes) == {groups}:
         return Deinterleave(axis)
-    return Split(axis, sizes if len(set(sizes)) > 1 else (), groups if groups > 1 else None)
+    # A plan takes equal sizes from the target, unless the axis is squeezed away on the way there.
+    return Split(axis, sizes if len(set(sizes)) > 1 or sizes[0] == 1 else (), groups if groups > 1 else None)

@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from string import ascii_lowercase
 
-from ckpt_widgets.assist.links import COPY, DROP, FINISH, MAIN, Link, link
+from msgspec import structs
+
+from ckpt_widgets.assist.links import COPY, DROP, FINISH, MAIN, Keys, Link, link
 from ckpt_widgets.assist.port.formulas import Applied, Filled, Formula, Stored
 from ckpt_widgets.rules.ops.base import Copy, Op
+from ckpt_widgets.rules.ops.parts import Stack, Unstack
 
 
 @dataclass(eq=False)
@@ -18,6 +21,7 @@ class _Step:
     outputs: list[Formula]
     level: int = 0  # how many passes before the main one
     copies: bool = False
+    depth: int = 1  # how many of its inputs, or of its outputs, make one stack
 
     @property
     def is_simple(self) -> bool:
@@ -40,7 +44,8 @@ def links_for(formulas: Mapping[str, Formula], source_keys: Collection[str]) -> 
                 sources[:1] if len(targets) == 1 and not step.copies else _spare_names(sources[0], len(targets), taken)
             )
         names.update(zip(step.outputs, targets, strict=True))
-        links.append(link(sources, targets, [Copy(), *step.ops] if step.copies else step.ops, stage=MAIN - step.level))
+        plain = link(sources, targets, [Copy(), *step.ops] if step.copies else step.ops, stage=MAIN - step.level)
+        links.append(structs.replace(plain, sources=_in_stacks(sources, step), targets=_in_stacks(targets, step)))
     consumed = {each for step in steps if not step.copies for each in step.inputs}
     for formula in dict.fromkeys(each for step in steps for each in step.inputs if each not in consumed):
         key = formula.key if isinstance(formula, Stored) else names[formula]
@@ -52,6 +57,10 @@ def links_for(formulas: Mapping[str, Formula], source_keys: Collection[str]) -> 
         links.append(link(origin, key, [Copy(), *step.ops], stage=COPY + passes[origin]))
         passes[origin] = passes[key] = passes[origin] + 1
     return links
+
+
+def _in_stacks(keys: list[str], step: _Step) -> Keys:
+    return tuple(tuple(keys[start : start + step.depth]) for start in range(0, len(keys), step.depth))
 
 
 def _key(formulas: list[Formula]) -> str:
@@ -70,6 +79,8 @@ def _steps(formulas: Mapping[str, Formula]) -> list[_Step]:
                 add(each)
             parts: list[Formula] = [replace(formula, part=part) for part in range(formula.parts)]
             steps[work] = _Step(list(formula.inputs), [formula.op], parts)
+            if isinstance(formula.op, Stack | Unstack):
+                steps[work].depth = max(len(formula.inputs), formula.parts)
 
     for key, formula in formulas.items():
         if (base := _base(formula)) is not None:  # made of another target key: each has its own chain
@@ -108,9 +119,10 @@ def _fused(steps: list[_Step]) -> list[_Step]:
         if len(before) < len(step.inputs) or any(len(each.outputs) > 1 for each in before):
             continue
         is_chain = len(before) == 1 and (len(before[0].inputs) == 1 or len(step.outputs) == 1)
-        is_shared = all(each.is_simple and each.ops == before[0].ops for each in before)
+        is_shared = all(len(each.inputs) == each.depth and each.ops == before[0].ops for each in before)
         if is_chain or (is_shared and len({each.inputs[0] for each in before}) == len(before)):
             step.inputs, step.ops = [each for maker in before for each in maker.inputs], before[0].ops + step.ops
+            step.depth = max(step.depth, before[0].depth)
             gone.update(before)
     steps = [step for step in steps if step not in gone]
     readers = _readers(steps)

@@ -6,24 +6,25 @@ from functools import partial
 
 import numpy as np
 
-from ckpt_widgets.assist.links import COPY, DROP, MAIN, Link, link
+from ckpt_widgets.assist.links import COPY, DROP, Link, link
 from ckpt_widgets.assist.port.formulas import Applied, Filled, Formula, Stored, keys_in, then
 from ckpt_widgets.assist.port.matching.state import Piece, State
 from ckpt_widgets.assist.port.writing.assembly import formulas_for
 from ckpt_widgets.assist.port.writing.links import links_for
 from ckpt_widgets.assist.suggest import suggested_rules
-from ckpt_widgets.assist.writing import rules_for
+from ckpt_widgets.assist.writing import FAULTS, rules_for
+from ckpt_widgets.assist.writing.drafts import Draft
+from ckpt_widgets.assist.writing.names import name_of
+from ckpt_widgets.assist.writing.passes import ASIDE
+from ckpt_widgets.assist.writing.trees import rule_of
 from ckpt_widgets.core.dtypes import is_floating
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.plan.plan import FITTING, Plan
-from ckpt_widgets.rules import Comment, Name, Pattern, Rule, print_rules
+from ckpt_widgets.rules import Comment, print_rules
 from ckpt_widgets.rules.ops.layout import Squeeze
 from ckpt_widgets.rules.ops.numeric import Cast
 from ckpt_widgets.rules.ops.ordering import Zeros
-
-_FAULTS = ("error", "collision", "shape_mismatch")
-_ASIDE = "ported"
 
 
 def rules_from(plan: Plan, state: State, pieces: list[Piece]) -> str:
@@ -91,7 +92,7 @@ def _counters(formulas: Mapping[str, Formula], source: Tensors, target: Tensors)
     for key, formula in formulas.items():
         origins[_layers(key)[0]] += [_layers(each)[0] for each in keys_in(formula)]
         if keys_in(formula):
-            siblings.setdefault(_layers(key)[0], key)
+            siblings[_layers(key)[0]] = key  # the last is a statistic, whose name no other kind of layer has
     spare, found = {key: each for key, each in source.items() if not is_floating(each.dtype)}, dict[str, Formula]()
     for key, own in target.items():
         if is_floating(own.dtype):
@@ -113,21 +114,21 @@ def _counters(formulas: Mapping[str, Formula], source: Tensors, target: Tensors)
 def _carries_out(plan: Plan, formulas: Mapping[str, Formula], undecided: int) -> bool:
     made = plan.origins(FITTING)
     is_whole = all(key in made and set(made[key]) >= set(keys_in(formula)) for key, formula in formulas.items())
-    return is_whole and not any(plan.counts[fault] for fault in _FAULTS) and plan.counts["unexpected"] <= undecided
+    return is_whole and not any(plan.counts[fault] for fault in FAULTS) and plan.counts["unexpected"] <= undecided
 
 
 def _spelled_out(links: list[Link], after: str = "") -> str:
     """A line for each link, for names in which the writer found no pattern that it could use."""
-    rules, is_aside = [], False
-    for each in sorted(links, key=lambda each: (each.stage, each.ops != DROP)):
-        if is_aside and each.stage > MAIN:
-            rules.append(Rule(Pattern(Name(_ASIDE), at_start=True), Name()))
-        is_aside = each.stage == MAIN and each.ops != DROP
-        targets = [f"{_ASIDE}.{key}" for key in each.target_keys] if is_aside else each.target_keys
-        template = None if targets == each.source_keys else Name.one_of([Name.key(key) for key in targets])
-        rules.append(
-            Rule(Pattern.whole(Name.one_of([Name.key(key) for key in each.source_keys])), template, ops=each.ops)
-        )
-    if is_aside:
-        rules.append(Rule(Pattern(Name(_ASIDE), at_start=True), Name()))
+    rules = []
+    for stage in sorted({each.stage for each in links}):
+        chosen = [each for each in links if each.stage == stage and (each.ops or each.sources != each.targets)]
+        waiting, is_aside = {key for each in chosen for key in each.source_keys}, False
+        for each in sorted(chosen, key=lambda each: each.ops != DROP):
+            waiting.difference_update(each.source_keys)
+            template = name_of(each.targets)
+            if not waiting.isdisjoint(each.target_keys):  # a later line would take it for the key that it replaces
+                template, is_aside = (ASIDE, *template), True
+            rules.append(rule_of([Draft(name_of(each.sources), template, at_start=True, at_end=True)], each.ops))
+        if is_aside:
+            rules.append(rule_of([Draft((ASIDE,), (), at_start=True)]))
     return print_rules(rules, after=after)

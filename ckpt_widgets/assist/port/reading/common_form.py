@@ -1,11 +1,18 @@
-"""A layer on two joined activations is the sum of two layers. A recurrent cell may be written either way."""
+"""One product may stand for several layers. It is taken apart where the other model has them apart.
+
+A layer on two joined activations is the sum of two layers, and a recurrent cell may be written either way. A batched
+product with a stack of weights is a layer for each expert.
+"""
 
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
+from math import prod
 from typing import Any
+
+import numpy as np
 
 from ckpt_widgets.verify.tracing.tape import Kind, Node, Tape
 
@@ -13,16 +20,16 @@ _JOINS = ("cat", "concat", "concatenate")
 
 
 def prepared(tape: Tape, keys: Mapping[str, str], other: Tape) -> Tape:
-    """The tape with the plan's keys for the model's, and such layers apart where the other model has them apart.
-
-    A tensor that the plan does not have is a constant.
-    """
+    """The tape in that form, with the plan's keys for the model's. A tensor that the plan lacks is a constant."""
     copy, widths = _Copy(tape, keys), _input_widths(other)
+    has_stacks = any(_is_on_a_stack(other, node) for node in other.nodes)
     for node in tape.nodes:
         parts = _joined_parts(tape, node)
         sizes = [tape.shape(part)[-1] for part in parts]
         if parts and sum(sizes) not in widths and widths.issuperset(sizes):
             copy.values[node.outputs[0]] = copy.apart(node, parts, sizes)
+        elif not has_stacks and _is_on_a_stack(tape, node):
+            copy.values[node.outputs[0]] = copy.by_member(node)
         else:
             twin = replace(node, inputs=[copy.value(each) for each in node.inputs])
             outputs = copy.tape.append(twin, [tape.values[each] for each in node.outputs])
@@ -34,6 +41,18 @@ def prepared(tape: Tape, keys: Mapping[str, str], other: Tape) -> Tape:
 def _input_widths(tape: Tape) -> set[int]:
     products = (node for node in tape.nodes if node.kind is Kind.MATMUL)
     return {tape.shape(node.inputs[0])[axis] for node in products for axis in node.settings.summed[0]}
+
+
+def _is_on_a_stack(tape: Tape, node: Node) -> bool:
+    if node.kind is not Kind.MATMUL or len(node.settings.paired[0]) != 1 or tape.shape(node.outputs[0])[0] == 1:
+        return False
+    for operand in tape.from_weights.intersection(node.inputs) - tape.from_inputs:
+        root = operand
+        while (maker := tape.producers.get(root)) and maker.kind is Kind.MOVE and len(maker.inputs) == 1:
+            root = maker.inputs[0]
+        if root in tape.weights and prod(tape.shape(root)) >= prod(tape.shape(operand)):  # not one matrix, repeated
+            return True
+    return False
 
 
 def _joined_parts(tape: Tape, node: Node) -> list[int]:
@@ -71,6 +90,20 @@ class _Copy:
             total = product if total is None else self._run(Kind.ADD, operator.add, total, product)
         assert total is not None
         return total
+
+    def by_member(self, node: Node) -> int:
+        operands, products = list(zip(map(self.value, node.inputs), node.settings.paired, strict=True)), []
+        for index in range(self._original.shape(node.outputs[0])[0]):
+            inputs = [
+                self._run(Kind.MOVE, operator.itemgetter((*[slice(None)] * axis, slice(index, index + 1))), value)
+                for value, (axis,) in operands
+            ]
+            results = node.run(*(self.tape.values[each] for each in inputs))
+            products += self.tape.append(replace(node, inputs=inputs), results)
+        return self._run(Kind.MOVE, self._joined, *products)
+
+    def _joined(self, *tensors: Any) -> Any:
+        return self.tape.to_tensor(np.concatenate([self.tape.to_array(each) for each in tensors]), tensors[0], True)
 
     def _run(self, kind: Kind, function: Callable[..., Any], *inputs: int, settings: Any = None) -> int:
         node = Node(kind, kind.name.lower(), list(inputs), [], partial(_as_list, function), settings)
