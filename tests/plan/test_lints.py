@@ -82,6 +82,11 @@ def test_a_square_weight_is_let_be_where_its_nearest_siblings_are_plain_or_it_wa
     assert kinds(cw.Converter(source, rules="up | transpose\nout | permute 0 1")) == []
 
 
+def test_a_bias_with_an_axis_for_the_heads_is_no_square_weight():
+    source = model(up=(4, 8)) | {"h.0.query.bias": torch.randn(4, 4)}
+    assert kinds(cw.Converter(source, rules="up | transpose")) == []
+
+
 def test_a_qkv_that_is_stored_head_by_head(tmp_path):
     source, target = model(query_key_value=(24, 8)), model(q=(8, 8), k=(8, 8), v=(8, 8))
     save_file(source, tmp_path / "model.safetensors")

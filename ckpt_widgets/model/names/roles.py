@@ -59,6 +59,11 @@ def is_recomputed(key: str, shape: tuple[int, ...]) -> bool:
     return split_leaf(key)[1] in _RECOMPUTED or is_attention_mask(key, shape)
 
 
+def is_bias(key: str) -> bool:
+    """Whether the name alone says so."""
+    return bool(_BIAS.fullmatch(key.lower()))
+
+
 def is_norm_gain(key: str) -> bool:
     """Whether the name alone says so."""
     return bool(_GAIN.search(key))

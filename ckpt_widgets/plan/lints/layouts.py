@@ -7,6 +7,7 @@ from ckpt_widgets.core.dtypes import is_floating
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.model.config import Config, config_of
 from ckpt_widgets.model.fused import BLOCKS, BY_HEAD, INTERLEAVED, QKV, fused_layout, fused_parts, head_counts
+from ckpt_widgets.model.names.roles import is_bias
 from ckpt_widgets.model.orientation import Siblings, is_lookup, is_transposed
 from ckpt_widgets.plan.engine.groups import Group
 from ckpt_widgets.plan.engine.sides import Side
@@ -54,7 +55,7 @@ def squares(table: Table, results: list[Result]) -> Iterator[Notice]:
         is_decided = each.is_hooked or any(isinstance(op, Transpose | Permute) for _, op in group.ops)
         if rows == columns > 1 and each.status >= DTYPE_MISMATCH and not is_decided and not group.role.is_helper:
             tally = siblings.nearest(group.template, len(group.spec.shape))
-            if tally.transposed >= max(tally.plain, 1):
+            if tally.transposed >= max(tally.plain, 1) and not is_bias(group.template):  # Flax's are [heads, width]
                 suspects.append(group)
     for label, fix, groups in added_ops(table, suspects, Transpose()):
         message = (
