@@ -70,11 +70,12 @@ export function Repair({ picture, picked, outcome }: { picture: Picture; picked:
   const isTicked = (group: Group) => ticks.get(id(group)) ?? HARMFUL.includes(group.flag);
   for (const [name, group] of listed) if (!isTicked(group)) listed.delete(name);
   const flagged = flaggedGroups(picture);
-  const covered = new Set(flagged.filter(isTicked).flatMap((group) => group.cells.map(String)));
+  const known = [...flagged, ...listed.values()];
+  const covered = new Set(known.filter(isTicked).flatMap((group) => group.cells.map(String)));
   const clicked = picked
     .filter((cell) => !covered.has(String(cell)))
     .map((cell) => ({ name: cellName(picture, cell), flag: "clicked", cells: [cell] }));
-  const groups = [...new Map([...flagged, ...listed.values(), ...clicked].map((group) => [id(group), group])).values()];
+  const groups = [...new Map([...known, ...clicked].map((group) => [id(group), group])).values()];
   for (const group of groups.filter(isTicked)) listed.set(id(group), group);
   const cells = [
     ...new Map(
