@@ -171,9 +171,9 @@ def test_a_chosen_expert_stays_chosen_after_other_clicks_and_a_search(notebook, 
     widget = show(notebook, save_adapter(tmp_path / "adapter", tensors, r=4))
     widget.get_by_role("button", name="Repair or convert").click()
     for expert in (3, 4):
-        click(widget, 0, expert)
-        widget.get_by_role("checkbox", name=f"expert {expert} clicked").check()
-    click(widget, 0, 17)
+        click(widget, 1, expert)
+        widget.get_by_role("checkbox", name=f"gate expert {expert} clicked").check()
+    click(widget, 1, 17)
     widget.get_by_label("Search keys").fill("down")
     expect(widget.locator(".lora-labels > span")).to_have_text(["down"])
     expect(widget.get_by_role("checkbox")).to_have_count(3)
