@@ -8,7 +8,7 @@ from ckpt_widgets.rules.ops.base import Op
 from ckpt_widgets.rules.parser import Located, parse_located
 from ckpt_widgets.rules.patterns import CompiledPattern, compile_pattern
 from ckpt_widgets.rules.templates import CompiledTemplate, compile_template
-from ckpt_widgets.rules.tree import Regex, Rule
+from ckpt_widgets.rules.tree import Name, Pattern, Regex, Rule
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,15 @@ class CompiledRule:
 @lru_cache(maxsize=4)
 def compile_rules(text: str) -> tuple[CompiledRule, ...]:
     lines = enumerate(parse_located(text), 1)
-    return tuple(CompiledRule(number, line, *_sides(line)) for number, line in lines if isinstance(line, Located))
+    return tuple(
+        CompiledRule(number, line, *_sides(line.rule.pattern, line.rule.template))
+        for number, line in lines
+        if isinstance(line, Located)
+    )
 
 
 @lru_cache(maxsize=4096)
-def _sides(line: Located) -> tuple[CompiledPattern, CompiledTemplate | None]:
-    pattern, template = line.rule.pattern, line.rule.template
+def _sides(pattern: Pattern | Regex, template: Name | None) -> tuple[CompiledPattern, CompiledTemplate | None]:
     if template is None:
         return compile_pattern(pattern), None
     return compile_pattern(pattern), compile_template(template, after_regex=isinstance(pattern, Regex))

@@ -31,8 +31,7 @@ class Numbers(dict[str, int]):
     def values_of_codes(self) -> np.ndarray:
         """The number that each code spells. One of more than 18 digits is cut short."""
         if len(self._values) < len(self.spellings):
-            self.lock = threading.RLock()  # held by whoever may add spellings
-        self._values = np.array([int(each.lstrip("0")[:18] or 0) for each in self.spellings], np.int64)
+            self._values = np.array([int(each.lstrip("0")[:18] or 0) for each in self.spellings], np.int64)
         return self._values
 
     def at(self, column: Column, row: int) -> str:
