@@ -13,11 +13,10 @@ from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE
 from ckpt_widgets.model.names.roles import is_recomputed
 from ckpt_widgets.model.quantization.weight import is_real
 from ckpt_widgets.model.ties import differ, implied_keys, shared_storage
-
-_ADAPTER_CONFIG = "adapter_config.json"
 
 
 def combine(sources: Iterable[Any], weights: Iterable[float] | None = None) -> Checkpoint:
@@ -35,13 +34,13 @@ def combine(sources: Iterable[Any], weights: Iterable[float] | None = None) -> C
         _check_whole_and_plain(model, label)
     sides = [first.records]
     sides += [_like(first, model, label) for model, label in zip(models[1:], labels[1:], strict=True)]
-    if _ADAPTER_CONFIG in first.contents.sidecars:
-        warnings.warn(
+    problems = list(first.problems)
+    if ADAPTER_CONFIG_FILE in first.contents.sidecars:
+        problems.append(
             f"{first.name} is an adapter, and a sum of factors is not the sum of their products. For that, use "
-            "Adapter.combine.",
-            CheckpointWarning,
-            stacklevel=2,
+            "Adapter.combine."
         )
+        warnings.warn(problems[-1], CheckpointWarning, stacklevel=2)
 
     records: Tensors = {}
     ties = shared_storage(first.records)
@@ -54,7 +53,8 @@ def combine(sources: Iterable[Any], weights: Iterable[float] | None = None) -> C
             records[key] = record
     name = f"{first.name} and {len(models) - 1:,} more, combined" if len(models) > 1 else f"{first.name}, scaled"
     # Its own stamp, or it would compare equal to the first source.
-    return Checkpoint(replace(first.contents, groups={first.group: records}, name=name, stamps=[object()]))
+    groups = {first.group: records}
+    return Checkpoint(replace(first.contents, groups=groups, name=name, problems=problems, stamps=[object()]))
 
 
 def _checked_weights(weights: Iterable[float] | None, count: int) -> Sequence[float]:

@@ -21,18 +21,20 @@ class _Limit(NamedTuple):
     own_sizes: float = 0
     natural_sizes: float = 0  # or own sizes, where those are larger
     expected_moves: float = 0  # going by the earlier moves
+    usual_moves: float = 0  # of the other tensors, which all move further when the learning rate steps up
 
 
 FLAGS = ("", "zero", "jump", "huge", "inf", "nan")  # a graver one has a higher code
 SOUND, ZERO, JUMP, HUGE, HAS_INF, HAS_NAN = range(len(FLAGS))
 
-# A move is a jump if it passes all three figures of a limit. They leave room above the largest seen in sound small
+# A move is a jump if it passes all figures of a limit. They leave room above the largest seen in sound small
 # trainings like those of tests/runs/trainings.py: 35 times the own size, and 44 times the expected move.
 _LIMITS = (
     _Limit(own_sizes=100),
     _Limit(natural_sizes=30),
     _Limit(natural_sizes=2, expected_moves=10),
-    _Limit(own_sizes=1, expected_moves=200),
+    _Limit(own_sizes=1, natural_sizes=0.5, expected_moves=200),
+    _Limit(own_sizes=1, expected_moves=200, usual_moves=20),
 )
 _DOUBLINGS = 3  # in a row
 _HUGE = 1e4  # a root mean square that no learnt tensor has
@@ -100,7 +102,8 @@ def _jumps(
         doublings = np.where((reach > 1) & (move[step] > 2 * allowance * move[step - 1]), doublings + 1, 0)
         is_new = doublings >= _DOUBLINGS
         for limit in _LIMITS:
-            is_new |= (growth > limit.own_sizes) & (reach > limit.natural_sizes) & (surprise >= limit.expected_moves)
+            is_far = (growth > limit.own_sizes) & (reach > limit.natural_sizes)
+            is_new |= is_far & (surprise >= limit.expected_moves) & ~(move[step] < limit.usual_moves * usual_move[step])
         sound_size = np.where(jumped[step - 1], sound_size, own)
         jumped[step] = is_new | (jumped[step - 1] & (size[step] > 1.5 * sound_size))
         if usual_move[step] > 0:  # a part that has rested so far may start to move like the others

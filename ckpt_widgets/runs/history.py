@@ -1,7 +1,7 @@
 """All that is known of a run, and reading what has been added to it."""
 
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 
@@ -15,6 +15,7 @@ from ckpt_widgets.model.templates import split_expert
 from ckpt_widgets.runs.flags import FLAGS, HAS_INF, flag_parts
 from ckpt_widgets.runs.losses import Losses, read_losses
 from ckpt_widgets.runs.measuring import GAP, INF, NAN, NORM, Part, UnreadableStepError, measure
+from ckpt_widgets.runs.moments import Faults, read_back
 from ckpt_widgets.runs.steps import Run, Step, skipping
 
 
@@ -38,6 +39,14 @@ class History:
     losses: Losses | None
     skipped: list[str]
     notes: list[str]
+    optimizer_faults: Faults = field(default_factory=dict)
+
+    @cached_property
+    def is_bad(self) -> np.ndarray:
+        """For each step."""
+        is_bad = np.array(self.flags.any(axis=1))
+        is_bad[[position for position, fault in self.optimizer_faults.items() if fault]] = True
+        return is_bad
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -130,7 +139,11 @@ def read_history(
     if last:
         parts, figures = _joined(last.parts, last.figures[:kept], parts, figures)
     opened.steps = steps
-    return History(steps, opened.unit, parts, figures, read_losses(opened), opened.skipped, opened.notes)
+    history = History(steps, opened.unit, parts, figures, read_losses(opened), opened.skipped, opened.notes)
+    sound = next(iter(np.flatnonzero(history.flags.any(axis=1))), len(steps))
+    read = {position: fault for position, fault in last.optimizer_faults.items() if position < kept} if last else {}
+    history.optimizer_faults.update(read_back(steps[:sound], read, executor))
+    return history
 
 
 def _joined(

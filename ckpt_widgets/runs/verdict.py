@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -21,8 +22,9 @@ _EVENTS = {
     flags.HAS_NAN: "had NaN",
 }
 _MOST_EXPERT_STEPS = 3
-# Times its first value. A loss is noisy, so by itself it must rise far to be worth a word.
+# Times its lowest value. A loss is noisy, so by itself it must rise far to be worth a word.
 _LOSS_RISE, _LOSS_RISE_IN_A_BAD_RUN = 10, 3
+_PROGRESS_LOST = 0.5  # or a loss near zero would rise tenfold all the time
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,10 @@ class Verdict:
 
 def judge(history: History) -> Verdict:
     steps, unit = history.steps, history.unit
-    bad = np.flatnonzero(history.flags.any(axis=1))
-    doubts = [*_about_the_loss(history), *_about_the_keys(history), *history.skipped]
+    bad, risen = np.flatnonzero(history.is_bad), _risen_losses(history)
+    first = int(bad[0]) if len(bad) else len(steps)
+    sound = next((step for step in reversed(steps[:first]) if step.exists and step.number not in risen), None)
+    doubts = [*islice(risen.values(), 1), *_about_the_keys(history), *history.skipped]
     if not len(bad):
         tone: Literal["warning", "ok"] = "warning" if doubts or len(steps) == 1 else "ok"
         if len(steps) == 1:
@@ -46,11 +50,9 @@ def judge(history: History) -> Verdict:
         else:
             span = f"{counted(len(steps), unit)}, from {steps[0].number} to {steps[-1].number}"
             found = f"No NaN, infinity or jump in the tensors of {span}."
-        return Verdict(tone, [found, *doubts, *history.notes], last_sound=steps[-1].number)
+        return Verdict(tone, [found, *doubts, *history.notes], last_sound=(sound or steps[-1]).number)
 
-    first = int(bad[0])
     lines = [f"The first bad {unit} is {steps[first].number}: {_what_happened(history, first)}."]
-    sound = next((step for step in reversed(steps[:first]) if step.exists), None)
     if sound:
         lines.append(f"The last sound {unit} to resume from is {sound.number} ({sound.name}).")
     else:
@@ -92,7 +94,7 @@ def _what_happened(history: History, position: int) -> str:
         if code == flags.JUMP and math.isfinite(change := _changes(history, position)[parts[0]]) and change >= 1:
             event += f" ({history.parts[parts[0]].key} moved by {_in_short(change)} times its own size)"
         events.append(event)
-    return "; ".join(events)
+    return "; ".join(events) or history.optimizer_faults[position]
 
 
 def _in_short(number: float) -> str:
@@ -117,14 +119,18 @@ def _about_the_experts(history: History) -> list[str]:
     return lines
 
 
-def _about_the_loss(history: History) -> list[str]:
+def _risen_losses(history: History) -> dict[int, str]:
+    """A sentence for each step whose loss is far above the lowest before it."""
     values = sorted(history.losses.values.items()) if history.losses else []
-    rise = _LOSS_RISE_IN_A_BAD_RUN if history.flags.any() else _LOSS_RISE
+    rise = _LOSS_RISE_IN_A_BAD_RUN if history.is_bad.any() else _LOSS_RISE
+    risen, lowest = {}, math.inf
     for number, loss in values:
-        if not math.isfinite(loss) or loss > rise * values[0][1] > 0:
-            start = f", up from {values[0][1]:.3g}" if math.isfinite(loss) else ""
-            return [f"The recorded loss is {_in_short(loss)} at {history.unit} {number}{start}."]
-    return []
+        lowest = min(lowest, loss)
+        has_risen = loss > rise * lowest > 0 and loss - lowest > _PROGRESS_LOST * (values[0][1] - lowest)
+        if has_risen or not math.isfinite(loss):
+            start = f", up from {lowest:.3g}" if math.isfinite(loss) else ""
+            risen[number] = f"The recorded loss is {_in_short(loss)} at {history.unit} {number}{start}."
+    return risen
 
 
 def _about_the_keys(history: History) -> list[str]:

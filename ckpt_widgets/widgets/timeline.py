@@ -1,5 +1,6 @@
 """The Timeline tab: a run's verdict, and its modules by step."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy as np
 from ckpt_widgets.analysis.combining import combine
 from ckpt_widgets.analysis.search import match_keys
 from ckpt_widgets.checkpoint import Checkpoint
-from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.errors import CheckpointError, CheckpointWarning
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.files.location import Location
 from ckpt_widgets.runs.flags import FLAGS
@@ -152,11 +153,15 @@ class TimelinePanel(Panel):
         """Open the mean of a range of steps, and give their number."""
         history = self._history
         start, end = sorted((self._position(first), self._position(last)))
-        if bad := [history.steps[at].number for at in range(start, end + 1) if history.flags[at].any()]:
+        if bad := [history.steps[at].number for at in range(start, end + 1) if history.is_bad[at]]:
             raise CheckpointError(
                 f"The range holds a bad {history.unit} ({listed(bad)}), which would spoil the mean. Leave it out."
             )
-        self._show(combine([_checkpoint_of(step) for step in history.steps[start : end + 1]]), None)
+        sources = [_checkpoint_of(step) for step in history.steps[start : end + 1]]
+        with warnings.catch_warnings():  # the mean lists its own problems
+            warnings.simplefilter("ignore", CheckpointWarning)
+            mean = combine(sources)
+        self._show(mean, None)
         return end + 1 - start
 
     @property

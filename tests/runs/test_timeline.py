@@ -242,3 +242,39 @@ def test_one_tensor_that_is_scaled(key, factor, at):
     for step in steps[at:]:
         step[key] *= factor
     assert flagged(cw.timeline(steps)) == [[step, key, "jump"] for step in range(at, 5)]
+
+
+def save_training(folder, losses, spoilt_from=None):
+    for step, loss in enumerate(losses):
+        weights = {key: torch.from_numpy(values) for key, values in weights_at(step).items()}
+        state = {index: {"exp_avg": torch.ones(8, 8), "exp_avg_sq": torch.ones(8, 8)} for index in range(3)}
+        if spoilt_from is not None and step >= spoilt_from:
+            state[1]["exp_avg_sq"][2, 3] = torch.inf
+        optimizer = {"state": state, "param_groups": [{"params": [0, 1, 2]}]}
+        torch.save({"model": weights, "optimizer": optimizer, "loss": loss}, folder / f"step_{step}.pt")
+    return folder
+
+
+def test_a_step_whose_optimizer_is_not_finite_is_not_one_to_resume_from(tmp_path):
+    first, resume = cw.timeline(save_training(tmp_path, [1.0] * 5, spoilt_from=3)).attrs["verdict"]
+    assert first == "The first bad step is 3: the optimizer's state had infinite values for layers.1.weight."
+    assert "resume from is 2" in resume
+    assert main(["timeline", str(tmp_path)]) == 1
+
+
+@pytest.mark.parametrize(
+    ("losses", "words"), [([1, 0.1, 0.04, 0.9, 0.9], ["0.9 at step 3, up from 0.04"]), ([1, 0.1, 1e-4, 0.01, 1e-3], [])]
+)
+def test_a_loss_has_risen_once_it_has_lost_much_of_its_progress(tmp_path, losses, words):
+    _, *doubts = cw.timeline(save_training(tmp_path, losses)).attrs["verdict"]
+    assert doubts == [f"The recorded loss is {each}." for each in words]
+
+
+def test_the_step_to_resume_from_comes_before_the_loss_rose(tmp_path):
+    verdict = cw.timeline(save_training(tmp_path, [1, 0.1, 0.9, 5, 9], spoilt_from=4)).attrs["verdict"]
+    assert "resume from is 1" in verdict[1]
+
+
+def test_a_zero_bias_may_start_to_move_when_the_learning_rate_steps_up():
+    steps = [weights_at(1000 * size) | {"norm.bias": np.full(8, size, "f4")} for size in (0, 1e-4, 2e-4, 0.15)]
+    assert not cw.timeline(steps)["flag"].any()

@@ -28,7 +28,8 @@ def test_a_diverging_training_is_flagged_by_the_time_its_loss_explodes(name, tmp
     exploded = min(step for step, loss in losses.items() if math.isnan(loss) or loss > 10 * losses[0])
     first = frame.loc[frame["flag"] != "", "step"].min()
     assert 50 < first <= exploded
-    assert f"to resume from is {first - 10} " in frame.attrs["verdict"][1]
+    has_risen_before = name == "adam, slowly"
+    assert f"to resume from is {first - 10 - 10 * has_risen_before} " in frame.attrs["verdict"][1]
 
 
 @pytest.mark.slow
