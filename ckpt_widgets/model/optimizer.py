@@ -5,10 +5,8 @@ torch numbers its parameters. Where it recorded no names, they follow from order
 
 import re
 import sys
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, TypeGuard
 
 from ckpt_widgets.core.dtypes import is_floating
@@ -19,6 +17,7 @@ from ckpt_widgets.formats.contents import Contents, Tensors
 from ckpt_widgets.formats.nesting import Nesting, Path
 from ckpt_widgets.formats.optimizer_keys import NUMBERED_ENTRY, is_optimizer_state
 from ckpt_widgets.model.config import CONFIG_FILE, Config
+from ckpt_widgets.model.library import empty_model
 from ckpt_widgets.model.templates import fold
 from ckpt_widgets.model.ties import shared_storage
 
@@ -88,24 +87,10 @@ def parameter_keys(saved: Mapping[str, Any], contents: Contents, order: Sequence
 
 def order_in_library(contents: Contents) -> list[str] | None:
     """The order of the parameters in the transformers class that the config names. This imports transformers."""
-    config = Config(contents.sidecars.get(CONFIG_FILE, {}))
-    if not config.architectures or "auto_map" in config.values:
+    if (model := empty_model(Config(contents.sidecars.get(CONFIG_FILE, {})))) is None:
         return None
-    with suppress(Exception), warnings.catch_warnings():  # the library is absent, or cannot build this model
-        warnings.simplefilter("ignore")
-        import torch
-        import transformers
-
-        kind = getattr(transformers, config.architectures[0])
-        # Only sizes are wanted; these fields can name code or files to fetch.
-        values = {
-            name: value for name, value in config.values.items() if not re.search("implementation|backbone", name)
-        }
-        if issubclass(kind, transformers.PreTrainedModel) and len(values) == len(config.values):
-            with torch.device("meta"):
-                keys = [key for key, _ in kind(kind.config_class.from_dict(values)).named_parameters()]
-            return keys if all(key in contents.weights for key in keys) else None
-    return None
+    keys = [key for key, _ in model.named_parameters()]
+    return keys if all(key in contents.weights for key in keys) else None
 
 
 def _are_indexes(values: Any) -> TypeGuard[list[Any]]:

@@ -106,6 +106,7 @@ def test_plain_torch_resumes_there_and_back(tmp_path, optimizer, has_target):
     assert Run(Fused(has_target), optimizer).resume(tmp_path / "b.pt").train(BATCHES[3:]) == expected
     assert Run(Apart(), optimizer).resume(tmp_path / "c.pt").train(BATCHES[3:]) == expected
     assert "left behind" not in str(report) and "Only the group" not in str(report)
+    assert ("taken to be in the model's order" in str(report)) == ("names" not in optimizer)
     assert torch.load(tmp_path / "b.pt")["model"]._metadata["bn"] == {"version": 2}
 
 

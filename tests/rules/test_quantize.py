@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import ckpt_widgets as cw
 from ckpt_widgets.assist.quantizing import quantizing_rules
+from ckpt_widgets.model.config import Config
 from ckpt_widgets.model.quantization.writing.config import loading_limit
 
 SCHEMES = ["int8", "float8", "int4"]
@@ -129,7 +130,8 @@ def test_a_plain_float8_cast_points_to_quantize():
 @pytest.mark.parametrize(("scheme", "is_limited"), [("int8", True), ("int4", False)])
 def test_experts_that_transformers_cannot_fuse_are_known(scheme, is_limited):
     experts = {f"layers.0.experts.{n}.w1.weight": torch.randn(4, 128) for n in range(2)}
-    assert bool(loading_limit(cw.Converter(experts, rules=f"^ | quantize {scheme}").checkpoint().records)) == is_limited
+    records = cw.Converter(experts, rules=f"^ | quantize {scheme}").checkpoint().records
+    assert bool(loading_limit(records, Config())) == is_limited
 
 
 def assert_loads_as_our_dequantized_weights(source, rules, folder):
@@ -193,3 +195,15 @@ def test_smollm2_has_the_logits_of_our_dequantized_weights(tmp_path, scheme):
     packed = cw.Checkpoint(tmp_path / "packed")
     assert len(packed.quantized) == 30 * 7 - 3
     assert not packed.problems
+
+
+@pytest.mark.slow
+def test_layers_that_transformers_renames_as_it_loads_them_are_named(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=16, **sizes))
+    model.save_pretrained(tmp_path / "vit")
+    with pytest.warns(cw.CheckpointWarning, match="other names in memory for vit.encoder.*quantize the loaded model"):
+        cw.Converter(tmp_path / "vit", rules="^ | quantize int8").export(tmp_path / "from the folder")
+    report = cw.Converter(model, rules="^ | quantize int8").export(tmp_path / "from the model")
+    assert not any("other names" in note for note in report.notes)

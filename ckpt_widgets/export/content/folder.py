@@ -26,7 +26,7 @@ from ckpt_widgets.export.request import Output, Request
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.formats.folders import file_names
 from ckpt_widgets.formats.folders.sidecars import read_json
-from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE
+from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE, Config
 from ckpt_widgets.model.config_fit.edit import ConfigEdit
 from ckpt_widgets.model.config_fit.head import untied_tensors
 from ckpt_widgets.model.folders import PLAIN, diffusers, kind_of_folder, modules_of, peft
@@ -204,7 +204,7 @@ class FolderPlanner:
         self._store(name, edit)
         if request.has_ops and quantization_config(part.tensors):
             unsaid = f"There is no {name} to say how the weights were quantized, so transformers cannot load them."
-            if problem := loading_limit(part.tensors) if edit.values else unsaid:
+            if problem := loading_limit(part.tensors, Config(edit.values)) if edit.values else unsaid:
                 ledger.warn(problem)
         if self._is_dequantized or request.adapter is not None:
             settings = [part.file(file) for file in SETTINGS_FILES]

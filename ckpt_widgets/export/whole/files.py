@@ -129,6 +129,11 @@ class WholeCheckpoint:
             if trained := {copies.dotted(path) for path in mirrored}.intersection(rewrite.stated.values()):
                 raise changes.refusal(f"{listed(sorted(trained))} has the weights' keys, but is trained on its own")
             copies.node_at(tree, place).update(rewrite.result())
+            if not any("param_names" in group for group in saved["param_groups"]):
+                self._ledger.note(
+                    f"The optimizer in {file} records no names, so its parameters were taken to be in the model's "
+                    "order, as model.parameters() gives them."
+                )
         converted = [copies.converted_copy(tree, copy, changes) for copy in found]
         for copy, tensors in [*([(own, changes.tensors)] if own else []), *zip(found, converted, strict=True)]:
             copies.replace_copy(tree, copy, self._orders.in_new_order(tensors), changes)

@@ -6,7 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.wording import listed
+from ckpt_widgets.model.config import Config
+from ckpt_widgets.model.library import empty_model
 from ckpt_widgets.model.names.words import split_leaf
+from ckpt_widgets.model.quantization.plain import plain_config
 from ckpt_widgets.model.quantization.writing.encoding import CODES, Layout, encoder_of
 from ckpt_widgets.model.templates import fold, split_expert
 
@@ -51,8 +55,28 @@ def quantization_config(tensors: Mapping[str, TensorRecord]) -> dict[str, Any] |
     }
 
 
-def loading_limit(tensors: Mapping[str, TensorRecord]) -> str:
-    """Why transformers may refuse this quantized model, if it may. It fuses the experts as it loads them."""
+def loading_limit(tensors: Mapping[str, TensorRecord], config: Config) -> str:
+    """Why transformers may not load this quantized model, if it may not."""
+    return _about_experts(tensors) or _about_names(tensors, config)
+
+
+def _about_names(tensors: Mapping[str, TensorRecord], config: Config) -> str:
+    """It renames some models' layers as it loads them, but not in the quantization's list of layers."""
+    if (model := empty_model(Config(plain_config(config.values)))) is None:
+        return ""
+    encoded = (key for key, record in tensors.items() if (encoder := encoder_of(record)) and encoder.part == CODES)
+    layers = dict(model.named_modules())
+    strays = [name for key in encoded if (name := split_leaf(key)[0]) not in layers and split_expert(key)[1] is None]
+    if not strays:
+        return ""
+    return (
+        f"{config.architectures[0]} has other names in memory for {listed(strays)}, so transformers would load wrong "
+        "values there. For transformers, quantize the loaded model instead: Converter(model, rules=...)."
+    )
+
+
+def _about_experts(tensors: Mapping[str, TensorRecord]) -> str:
+    """It fuses the experts as it loads them."""
     groups: set[_Group | None] = set()
     for key, record in tensors.items():
         if len(record.shape) == 2 and split_expert(key)[1] is not None:
