@@ -72,6 +72,9 @@ def test_verify_proves_the_rows_that_ran_until_an_edit(show, notebook):
         "source.double(); target.double()",
         "target.activation = torch.sigmoid",
         "target.two = nn.Linear(6, 6, bias=False)",
+        "target.two.register_forward_hook(lambda _, given, result: 2 * result)",
+        "target.register_buffer('table', torch.ones(3), persistent=False)",
+        "Net.forward = lambda self, x: x",
     ],
 )
 def test_a_proof_goes_stale_when_a_cell_changes_a_model(show, notebook, change):

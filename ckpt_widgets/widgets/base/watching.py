@@ -67,9 +67,11 @@ def has_new_tensors(live: Any, opened: Checkpoint) -> bool:
 
 
 def stamp_of_code(model: Any) -> object:
-    """Each layer's class, and settings such as an epsilon or an activation."""
+    """Each layer's code and hooks, and settings such as an epsilon, an activation or a buffer that is not saved."""
     layers = {"": model} | runner_for(model, "The model").layers()
-    return {name: (type(layer), _settings(layer)) for name, layer in layers.items()}
+    return {
+        name: (type(layer), getattr(type(layer), "forward", None), _settings(layer)) for name, layer in layers.items()
+    }
 
 
 def _first_values(record: TensorRecord) -> int:
@@ -89,7 +91,15 @@ def _write_counts(live: Any) -> dict[str, int]:
 
 def _settings(layer: Any) -> dict[str, object]:
     public = {name: value for name, value in vars(layer).items() if not name.startswith("_") and name != "training"}
-    return {name: value for name, value in public.items() if _is_plain(value) or isroutine(value)}
+    settings = {name: value for name, value in public.items() if _is_plain(value) or isroutine(value)}
+    if (torch := sys.modules.get("torch")) and isinstance(layer, torch.nn.Module):
+        unsaved = public | {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set}
+        tensors = {name: each for name, each in unsaved.items() if torch.is_tensor(each) and not each.grad_fn}
+        settings |= {name: _first_values(each) for name, each in Checkpoint(tensors).records.items()} if tensors else {}
+        # transformers adds hooks of its own at the first pass that asks for hidden states.
+        hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+        settings["hooks"] = [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers")]
+    return settings
 
 
 def _is_plain(value: object) -> bool:
