@@ -117,14 +117,14 @@ class Converter:
         plan = self.as_plan()
         if plan is not self._warned_of:
             self._warned_of = plan
-            for message in plan.warnings:
+            for message in self.warnings:
                 warn_caller(message)
         return plan.frame.copy()
 
     @property
     def warnings(self) -> list[str]:
         """What the plan lets through but may be wrong, such as a rule that matches nothing."""
-        return self.as_plan().warnings
+        return self._unsettled(self.as_plan().warnings)
 
     def as_plan(self) -> Plan:
         """The plan behind `plan`. It is what widgets and the layers below work with."""
@@ -333,7 +333,10 @@ class Converter:
         if missing != "skip":
             refuse_incomplete(self.source, 'missing="skip" converts the part that is there.')
         unrounded = self._merge.wide.records if self._merge and dtype is not None else None
-        conversion = self._plan.convert(missing=missing, unexpected=unexpected, dtype=dtype, unrounded=unrounded)
+        options: dict[str, Any] = {"missing": missing, "unexpected": unexpected, "dtype": dtype, "unrounded": unrounded}
+        conversion = self._plan.convert(**options, warn=False)
+        conversion.warnings = self._unsettled(conversion.warnings)
+        conversion.warn()
         if not self.source and not conversion.records:
             raise CheckpointError(f"{self.source.name} holds no tensors, so there is nothing to convert.")
         if not any(map(is_factor, self.source)):
@@ -341,6 +344,11 @@ class Converter:
         from ckpt_widgets.lora.editing.following import with_adapter_config
 
         return with_adapter_config(conversion, destination)
+
+    def _unsettled(self, messages: list[str]) -> list[str]:
+        proven = report.proven_keys if (report := self.verification) else frozenset()
+        settled = {notice.message for notice in self._plan.settled_by(proven)} if proven else set()
+        return [message for message in messages if message not in settled]
 
     def _merge_report(self, conversion: Conversion) -> "MergeReport | None":
         dtype = conversion.dtype

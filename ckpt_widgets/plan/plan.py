@@ -1,6 +1,6 @@
 """`Plan`: what the rules make of every key. It is held folded; keys are spelled out only when asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import cached_property
 from typing import Any
 
@@ -142,6 +142,11 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         return [notice.message for notice in self.notices if notice.level == "warning"]
+
+    def settled_by(self, proven_keys: Set[str]) -> list[Notice]:
+        """The doubts about its rows, once a run of the models has proven all of those."""
+        is_proven = proven_keys and self.origins(FITTING).keys() <= proven_keys
+        return [notice for notice in self.notices if notice.groups] if is_proven else []
 
     @cached_property
     def folded(self) -> list[FoldedRow]:

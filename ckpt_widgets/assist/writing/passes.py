@@ -224,6 +224,8 @@ class _Pass:
         if (renames and self._collides(moves)) or self._cuts_into_join(draft, moves):
             return None
         ops, check = _shared_ops(moves), _shared_check(moves)
+        if not ops and any(Copy() in move.task.ops for move in moves):
+            return None  # the rename that makes a copy is the only one that can
         if not ops and any(move.task.ops for move in moves):
             check = ""  # the mark goes with the ops
         if ((leader.is_parted or not renames) and ops != leader.ops) or (not renames and leader.check and not check):

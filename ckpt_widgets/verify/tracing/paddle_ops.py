@@ -1,5 +1,6 @@
 """Recording a Paddle pass. Paddle has no dispatch hook, so its compiled entry points are wrapped for the while."""
 
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -20,10 +21,10 @@ _ARITHMETIC = {
 }
 _METHODS = """__add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __floordiv__ __pow__ __rpow__
 __mod__ __matmul__ __gt__ __ge__ __lt__ __le__ __eq__ __ne__ _getitem_dygraph _setitem_dygraph clone
-detach contiguous"""
+detach contiguous _use_gpudnn"""
 _MOVES = """reshape transpose flatten squeeze unsqueeze expand expand_as tile slice strided_slice split split_with_num
 concat stack unstack unbind flip roll cast assign pad pad3d unfold pixel_shuffle pixel_unshuffle channel_shuffle
-repeat_interleave view_shape _getitem_dygraph _setitem_dygraph clone detach contiguous"""
+repeat_interleave view_shape _getitem_dygraph _setitem_dygraph clone detach contiguous _use_gpudnn"""
 _KINDS = {
     **dict.fromkeys(_MOVES.split(), Kind.MOVE),
     **dict.fromkeys(("embedding", "gather", "index_select"), Kind.LOOKUP),
@@ -33,6 +34,7 @@ _KINDS = {
     "as_complex": Kind.COMPLEX,
 }
 _CONVOLUTIONS = ("conv2d", "conv3d", "conv2d_transpose", "conv3d_transpose", "conv2d_bias", "conv3d_bias")
+_CALLERS = ("paddle.tensor", "paddle.nn", "paddle.linalg")
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -40,16 +42,23 @@ def record_paddle(call: Callable[[], Mapping[str, Any]], weights: Mapping[str, A
     recorder = _Recorder(weights)
     for tensor in inputs:
         recorder.bind(tensor, recorder.tape.add(tensor.clone(), is_input=True))
-    operators = [name for name, each in vars(paddle._C_ops).items() if isinstance(each, BuiltinFunctionType)]
     with _ONE_AT_A_TIME, ExitStack() as undo:
-        for owner, names in ((paddle._C_ops, operators), (paddle.Tensor, _METHODS.split())):
-            for name in names:
-                function = getattr(owner, name)
-                undo.callback(setattr, owner, name, function)
-                setattr(owner, name, recorder.wrapped(name, function))
+        for owner, attribute, name in _entry_points():
+            function = getattr(owner, attribute)
+            undo.callback(setattr, owner, attribute, function)
+            setattr(owner, attribute, recorder.wrapped(name, function))
         outputs = call()
     recorder.tape.outputs = {path: recorder.value_of(tensor) for path, tensor in outputs.items()}
     return recorder.tape
+
+
+def _entry_points() -> list[tuple[Any, str, str]]:
+    """Each place that holds an operator, and the operator's name. Paddle's modules import some by name."""
+    names = {id(each): name for name, each in vars(paddle._C_ops).items() if isinstance(each, BuiltinFunctionType)}
+    modules = [paddle, *(each for name, each in list(sys.modules.items()) if name.startswith(_CALLERS) and each)]
+    aliases = [(each, word, names[id(f)]) for each in modules for word, f in vars(each).items() if id(f) in names]
+    own = [(paddle._C_ops, name, name) for name, each in vars(paddle._C_ops).items() if id(each) in names]
+    return [*own, *aliases, *((paddle.Tensor, name, name) for name in _METHODS.split())]
 
 
 class _Recorder(EagerRecorder):

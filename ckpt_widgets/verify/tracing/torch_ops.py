@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +30,7 @@ _KINDS = {
     "view_as_complex": Kind.COMPLEX,
 }
 _ARITHMETIC = {"add": Kind.ADD, "sub": Kind.SUBTRACT, "mul": Kind.MULTIPLY, "div": Kind.DIVIDE}
+_GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
 _BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training")
 
 
@@ -164,6 +167,8 @@ class _Recorder(EagerRecorder):
             if given.get("alpha", 1) != 1:
                 product = self.arithmetic(Kind.MULTIPLY, product, given["alpha"])
             return self.arithmetic(Kind.ADD, product, arguments[0]) if given.get("beta", 1) else product
+        if name in _GROUPED_PRODUCTS and len(arguments) == 3 and (arguments[0].ndim, arguments[1].ndim) == (2, 3):
+            return self._by_expert(*arguments)
         if name == "addcmul" and given.get("value", 1) == 1:
             return self.arithmetic(Kind.ADD, arguments[0], self.arithmetic(Kind.MULTIPLY, *arguments[1:]))
         if name == "convolution":
@@ -181,6 +186,14 @@ class _Recorder(EagerRecorder):
         elif name == "pow" and isinstance(arguments[1], float) and abs(arguments[1]) == 0.5:
             name = "sqrt"
         return self.record_call(_KINDS.get(name, Kind.OTHER), name, function, arguments, keywords)
+
+    def _by_expert(self, rows: Any, stack: Any, ends: Any) -> Any:
+        """The rows are sorted by expert, and each expert's go through its own matrix."""
+        products, edges = [], [0, *self.record(Kind.DECISION, "offsets", torch.clone, ends).tolist()[:-1], len(rows)]
+        for expert, span in enumerate(pairwise(edges)):
+            own = self.record(Kind.MOVE, "slice", itemgetter(slice(*span)), rows)
+            products.append(self.matmul(own, self.record(Kind.MOVE, "select", itemgetter(expert), stack)))
+        return self.record(Kind.MOVE, "cat", lambda *parts: torch.cat(parts), *products)
 
     def _convolve(self, function: Any, tensor: Any, kernel: Any, bias: Any, *options: Any) -> Any:
         stride, _, dilation, is_transposed, _, groups = options

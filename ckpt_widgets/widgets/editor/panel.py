@@ -154,6 +154,8 @@ class EditorPanel(Panel):
 
         span, proven = outlook["plan"], self._proven_keys(shown)
         total, lines = listing.list_rows(shown, wanted, {*span["toggled"]}, span["start"], span["stop"], proven)
+        settled = own.settled_by(self._proven_keys(own))
+        notices = [each for each in own.notices if each not in settled]
         return Screen(
             editor=self._id,
             version=self._version,
@@ -164,8 +166,8 @@ class EditorPanel(Panel):
             target=self._sides[1],
             mistakes=describing.mistakes(self.draft.error),
             matches=list(own.matches.items()),
-            notices=[describing.notice(each) for each in own.notices[:_MAX_NOTICES]],
-            more_notices=max(len(own.notices) - _MAX_NOTICES, 0),
+            notices=[describing.notice(each) for each in notices[:_MAX_NOTICES]],
+            more_notices=max(len(notices) - _MAX_NOTICES, 0),
             guesses=describing.guesses(own, self._proven_keys(own)),
             counts=shown.counts,
             coverage=shown.coverage,

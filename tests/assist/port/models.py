@@ -18,6 +18,7 @@ class Style:
     rotary: str = "halves"  # or "pairs", "complex"
     gate: str = "first"  # or "last", "interleaved"
     bias: bool = True
+    norms_heads: bool = False
     gain_offset: float = 0.0
     embedding_scale: float = 1.0
     attention_scale: float | None = None
@@ -49,6 +50,7 @@ class Block(nn.Module):
         self.style, self.norm1, self.norm2 = style, Norm(style), Norm(style)
         for name, parts in ({"q": 1, "k": 1, "v": 1} if style.qkv == "apart" else {"qkv": 3}).items():
             self.add_module(name, nn.Linear(WIDTH, parts * WIDTH, bias=style.bias))
+        self.q_norm, self.k_norm = (nn.RMSNorm(8, 1e-6) if style.norms_heads else nn.Identity() for _ in "qk")
         self.out, self.up, self.down = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 64), nn.Linear(32, WIDTH)
 
     def forward(self, x):
@@ -62,7 +64,7 @@ class Block(nn.Module):
                 else (self.v(normed), self.k(normed), self.q(normed))[::-1]
             )
             q, k, v = (part.unflatten(-1, (HEADS, -1)) for part in parts)
-        q, k, v = (each.transpose(1, 2) for each in (self.rotate(q), self.rotate(k), v))
+        q, k, v = (each.transpose(1, 2) for each in (self.rotate(self.q_norm(q)), self.rotate(self.k_norm(k)), v))
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=style.is_causal, scale=style.attention_scale)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         both = self.up(self.norm2(x))

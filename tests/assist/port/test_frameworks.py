@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ckpt_widgets as cw
-from tests.assist.port.models import Recurrent, assert_ports, noise, trained
+from tests.assist.port.models import Recurrent, assert_ports, noise, tokens, trained
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ckpt_widgets.core.errors.CheckpointWarning")]
 
@@ -129,3 +129,25 @@ def test_paddle_runs_an_lstm_over_the_columns_of_an_image():
             return self.c(self.b(paddle.nn.functional.relu(self.a(x)).transpose([0, 3, 2, 1]).flatten(2))[0])
 
     there_and_back(Reader, PaddleReader(), IMAGES, lambda x: paddle.to_tensor(x.numpy()))
+
+
+def test_a_proof_covers_what_paddle_runs_under_other_names():
+    paddle = pytest.importorskip("paddle")
+    layers = paddle.nn
+    pooled = layers.Sequential(layers.Conv2D(3, 4, 3), layers.AdaptiveAvgPool2D(1), layers.Flatten())
+    for source, target, draw in [
+        (nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()), pooled, IMAGES),
+        (encoder(), layers.TransformerEncoderLayer(6, 2, 10), SEQUENCES),
+    ]:
+        assert cw.port(trained(source), target, draw(0)).verification.proven_keys == set(target.state_dict())
+
+
+def test_the_experts_that_transformers_runs_as_one_product():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 4}
+    source, target = (
+        transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, experts_implementation=each))
+        for each in ("grouped_mm", "eager")
+    )
+    assert cw.port(trained(source), target, tokens(0)).verification.proven_keys == set(target.state_dict())

@@ -292,3 +292,86 @@ class Mixture(nn.Module):
 def test_experts_may_be_a_list_or_a_stack(form):
     assert "| stack" in assert_ports(trained(Mixture(form)), Mixture("stacked"), noise(12, 6)).rules
     assert "unstack" in assert_ports(trained(Mixture("stacked")), Mixture(form), noise(12, 6)).rules
+
+
+class ForgetfulCell(nn.Module):
+    """TensorFlow's LSTM, which adds 1 to the forget gate in its code."""
+
+    def __init__(self):
+        super().__init__()
+        self.gates, self.out = nn.Linear(14, 32), nn.Linear(8, 3)
+
+    def forward(self, steps):
+        state = memory = steps.new_zeros(len(steps), 8)
+        states = []
+        for step in steps.unbind(1):
+            enter, new, forget, leave = self.gates(torch.cat([step, state], 1)).chunk(4, 1)
+            memory = memory * (forget + 1).sigmoid() + enter.sigmoid() * new.tanh()
+            states.append(state := memory.tanh() * leave.sigmoid())
+        return self.out(torch.stack(states, 1))
+
+
+def test_a_constant_in_one_models_code_goes_into_the_others_bias():
+    assert "add -1" in assert_ports(trained(Recurrent(nn.LSTM)), ForgetfulCell(), noise(2, 5, 6)).rules
+    assert "add 1" in assert_ports(trained(ForgetfulCell()), Recurrent(nn.LSTM), noise(2, 5, 6)).rules
+
+
+def test_batch_norms_are_joined_and_cut_with_their_convolutions():
+    class Branches(nn.Module):
+        def __init__(self, *widths):
+            super().__init__()
+            self.first = nn.ModuleList(nn.Sequential(nn.Conv2d(3, n, 1), nn.BatchNorm2d(n), nn.ReLU()) for n in widths)
+            self.wide, self.narrow = nn.Conv2d(4, 5, 3, padding=1), nn.Conv2d(4, 5, 1)
+
+        def forward(self, x):
+            a, b = torch.cat([each(x) for each in self.first], 1).chunk(2, 1)
+            return self.wide(a).relu() * self.narrow(b)
+
+    assert "concat 0" in assert_ports(trained(Branches(4, 4)), Branches(8).eval(), IMAGES).rules
+    assert "split 0" in assert_ports(trained(Branches(8)), Branches(4, 4).eval(), IMAGES).rules
+
+
+def test_a_table_that_all_layers_share_is_copied_to_each():
+    class Biased(nn.Module):
+        def __init__(self, tables):
+            super().__init__()
+            self.tables = nn.ModuleList(nn.Embedding(5, 6) for _ in range(tables))
+            self.layers = nn.ModuleList(nn.Linear(6, 6) for _ in range(2))
+
+        def forward(self, x):
+            for number, layer in enumerate(self.layers):
+                x = layer(x * self.tables[number % len(self.tables)](torch.arange(5))).tanh()
+            return x
+
+    assert "copy" in assert_ports(trained(Biased(1)), Biased(2), noise(2, 5, 6)).rules
+
+
+@pytest.mark.parametrize(("source", "target"), [("halves", "pairs"), ("pairs", "halves")])
+def test_the_rotary_order_is_found_behind_a_norm_of_each_head(source, target):
+    made = (Decoder(rotary=rotary, norms_heads=True) for rotary in (source, target))
+    assert f"rope_to_{target} 3" in assert_ports(trained(next(made)), next(made), tokens).rules
+
+
+def test_identity_branches_of_different_shapes_each_get_their_kernel():
+    class Unit(nn.Module):
+        def __init__(self, size, groups):
+            super().__init__()
+            self.conv, self.identity = nn.Conv2d(3, 3, size, padding=size // 2, groups=groups), nn.BatchNorm2d(3)
+
+        def forward(self, x):
+            return self.conv(x) + self.identity(x)
+
+    source = nn.Sequential(Unit(3, 3), nn.Tanh(), Unit(1, 1))
+    target = nn.Sequential(nn.Conv2d(3, 3, 3, padding=1, groups=3), nn.Tanh(), nn.Conv2d(3, 3, 1))
+    assert assert_ports(trained(source), target, IMAGES).rules.count("| identity") == 2
+
+
+def test_a_proof_settles_the_plans_doubts():
+    source, target = trained(Decoder(qkv="blocks")), Decoder()
+    converter = cw.Converter(source, target, "qkv -> {q,k,v} | split 0")
+    converter.rules += "\nup.weight | transpose\nup.weight | transpose"
+    assert any("transposed twice" in warning for warning in converter.warnings)
+    assert converter.verify(source, target, tokens(0)).ok
+    assert not any("transposed twice" in warning for warning in converter.warnings)
+    converter.rules += "\nup.bias | scale 2"
+    assert any("transposed twice" in warning for warning in converter.warnings)

@@ -5,6 +5,7 @@ Where the source has more biases on a channel than the target, they are added up
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +57,7 @@ class BiasStep(Step):
         for share in shares:
             self._fill(state, option, share)
         yield option
+        yield from self._with_offsets(state, option, shares)
         if not option.taken:
             yield from self._loose_shifts(state, shares)
 
@@ -89,6 +91,21 @@ class BiasStep(Step):
             source = _sum(state.source.space, table[present][:, alike])
             factor = share.factor * self._bias.factor / terms[present[0]][1]
             option.pieces.append(Piece(target, Grid.of(source), rounded(factor)))
+
+    def _with_offsets(self, state: State, option: Option, shares: list[Share]) -> Iterator[Option]:
+        """A constant that only one model's code adds may be in the other's bias, or in its activation function."""
+        offsets = -state.target.flows[self.matrix].offsets()
+        for share in shares:
+            offsets[share.channels] += share.factor * state.source.flows[share.offer.matrix].offsets()[share.origins]
+        if not offsets.any():
+            return
+        by_address, pieces = dict(zip(self._bias.addresses.tolist(), offsets * self._bias.factor, strict=True)), []
+        for target, source, factor, _ in option.pieces:
+            own = np.array([by_address[address] for address in target.rows.tolist()])
+            for offset in np.unique(own).tolist():
+                origin = source and Grid.of(source.rows[own == offset])
+                pieces.append(Piece(Grid.of(target.rows[own == offset]), origin, factor, float(f"{offset:.7g}")))
+        yield replace(option, cost=0.2, pieces=pieces)
 
     def _loose_shifts(self, state: State, shares: list[Share]) -> Iterator[Option]:
         """A bias that the source adds somewhere after its matrix."""

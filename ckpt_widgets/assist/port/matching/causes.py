@@ -99,9 +99,14 @@ class _Stretch:
 
     def tables(self) -> np.ndarray:
         """The distinct magnitudes in the constant tables that activations are multiplied by, as rotary ones are."""
-        factors = [each for node in self.nodes if node.kind is Kind.MULTIPLY for each in node.inputs]
+        acting = [
+            node for node in self.nodes if node.kind is Kind.MULTIPLY and node.outputs[0] in self.tape.from_inputs
+        ]
+        factors = [each for node in acting for each in node.inputs]
         static = [each for each in factors if each not in self.tape.from_inputs and len(self.tape.shape(each)) > 1]
-        arrays = [self.array(each) for each in static if not self.model.space.is_moved_weight(each)]
+        static = [each for each in static if not self.model.space.is_moved_weight(each)]
+        gains = {group.lead.tensor.key for group in self.groups() if group.input is not None}
+        arrays = [self.array(each) for each in static if gains.isdisjoint(self.tape.keys_behind([each]))]
         parts = [part for each in arrays for part in (each.real, each.imag) if np.abs(part).max() <= 1.5]
         return np.unique(np.concatenate([np.abs(each).reshape(-1) for each in parts] or [np.zeros(0)]))
 

@@ -22,7 +22,7 @@ from ckpt_widgets.verify.tracing.tape import Kind
 
 _OTHER_ROLE, _OTHER_PARTNER, _OTHER_MATRIX, _OTHER_SIZE, _LATER, _USED = 2.0, 3.0, 0.4, 0.2, 0.02, 6.0
 _BY_MEMBER, _BY_BUNDLE, _BY_CUTTING, _REARRANGED = 1.0, 2.5, 3.0, 4.0
-_MOST_STREAMS = 16
+_MOST_STREAMS, _MOST_PROJECTIONS = 16, 3
 _MOST_PARTIAL_WAYS = 4000
 
 
@@ -39,6 +39,7 @@ class _Supply(NamedTuple):
 def ways(state: State, matrix: Matrix, offers: Sequence[Offer]) -> Iterator[Way]:
     flow = state.target.flows[matrix]
     found = heapq.merge(
+        _turned_like_its_partner(state, matrix, offers),
         _by_streams(state, matrix, flow.streams, offers, bundled=False),
         _by_bundles(state, matrix, offers),
         _by_joining(state, matrix, offers),
@@ -180,14 +181,27 @@ def _by_bundles(state: State, matrix: Matrix, offers: Sequence[Offer]) -> Iterat
     bundles = _bundled(state.target.flows[matrix])
     for cost, shares in islice(_by_streams(state, matrix, bundles, offers, bundled=True), 6):
         yield Way(cost + _BY_BUNDLE, shares)
-        heads = [_head_size(state, bundle) for bundle in bundles]
-        for fraction in (1, 2, 4) if any(heads) else ():
-            for to_halves in (True, False):
-                pairs = zip(shares, heads, strict=True)
-                turned = [
-                    each._replace(origins=_rotary(each.origins, size, fraction, to_halves)) for each, size in pairs
-                ]
-                yield Way(cost + _BY_BUNDLE + 0.1 * fraction, turned)
+        for turn in product((1, 2, 4), (True, False)) if any(_head_size(state, each) for each in bundles) else ():
+            yield Way(cost + _BY_BUNDLE + 0.1 * turn[0], _turned(state, bundles, shares, turn))
+
+
+def _turned_like_its_partner(state: State, matrix: Matrix, offers: Sequence[Offer]) -> Iterator[Way]:
+    """Queries and keys have one rotary order, so it is one choice and not two."""
+    flows, bundles = state.target.flows, _bundled(state.target.flows[matrix])
+    own = {bundle.attention for bundle in bundles if bundle.role in (QUERY, KEY)}
+    for other in islice(reversed(state.shares), _MOST_PROJECTIONS if own else 0):
+        turn = next((share.turn for share in state.shares[other] if share.turn), None)
+        if turn and any(stream.attention in own for stream in flows[other].streams):
+            for cost, shares in islice(_by_streams(state, matrix, bundles, offers, bundled=True), 6):
+                yield Way(cost - _BY_BUNDLE, _turned(state, bundles, shares, turn))
+            return
+
+
+def _turned(state: State, bundles: list[Stream], shares: list[Share], turn: tuple[int, bool]) -> list[Share]:
+    return [
+        share._replace(origins=_rotary(share.origins, _head_size(state, bundle), *turn), turn=turn)
+        for bundle, share in zip(bundles, shares, strict=True)
+    ]
 
 
 def _head_size(state: State, stream: Stream) -> int:

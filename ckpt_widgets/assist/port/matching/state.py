@@ -35,6 +35,7 @@ class Share(NamedTuple):
     offer: Offer
     origins: np.ndarray
     factor: float = 1.0
+    turn: tuple[int, bool] | None = None  # the rotary order, where that was tried and not read off the tape
 
 
 @dataclass

@@ -32,11 +32,12 @@ class VectorStep(Step):
         )
         if self._made:
             self.position = self._made.uses[0].node.position + 0.1
+        self._leader = next((matrix for matrix, each in target.followers.items() if each is group), None)
         self.signature = group.lead.tensor.shape, tuple(group.vectors)
 
     def options(self, state: State) -> Iterator[Option]:
         ours = None if state.norms_are_displaced else self._input(state)
-        options: list[Option] = []
+        options = list(self._following(state))
         candidates = [each for each in state.source.groups if each not in state.taken and self._fits(each)]
         candidates.sort(key=lambda each: not self._is_ready(state, each))
         for number, group in enumerate(candidates[:_MOST_CANDIDATES]):
@@ -99,17 +100,19 @@ class VectorStep(Step):
         for number, order in enumerate(_layouts(lead, theirs)):
             yield self._option(group, order, cost + _OTHER_LAYOUT * number)
 
-    def _option(self, group: Group, order: np.ndarray | None, cost: float) -> Option:
+    def _option(
+        self, group: Group, order: np.ndarray | None, cost: float, channels: np.ndarray | slice = slice(None)
+    ) -> Option:
         pieces = []
         for role, vector in self.group.vectors.items():
             theirs = group.vectors.get(role) or (group.lead if len(self.group.vectors) == 1 else None)
             if theirs is None:
-                pieces.append(_neutral(vector))
+                pieces.append(_neutral(vector, channels))
                 continue
             source = theirs.spelled_out() if order is None else theirs.spelled_out()[order]
             offset = float(f"{theirs.constant - vector.constant:.6g}") if role == GAIN else 0.0
             factor = rounded(theirs.factor / vector.factor)
-            pieces.append(Piece(Grid.of(vector.spelled_out()), Grid.of(source), factor, offset))
+            pieces.append(Piece(Grid.of(vector.spelled_out()[channels]), Grid.of(source), factor, offset))
         return Option(cost, pieces, taken=[group])
 
     def _tables(self, state: State, group: Group, cost: float) -> Iterator[Option]:
@@ -138,8 +141,23 @@ class VectorStep(Step):
                 is_vocabulary = ours.node.inputs[-1] in state.target.tape.from_inputs  # which a head may be tied to
                 yield Option(cost + _OTHER_ROLE * (1 + is_vocabulary), [piece, *rest], taken=[group, other])
 
+    def _following(self, state: State) -> Iterator[Option]:
+        """Where convolutions are joined or cut apart, so are the batch norms after them."""
+        shares = state.shares.get(self._leader, []) if self._leader else []
+        groups = [state.source.followers.get(share.offer.matrix) for share in shares]
+        if not groups or None in groups or all(each and each.lead.size == self.group.lead.size for each in groups):
+            return
+        option = Option(0.0, taken=list(groups))
+        for share, group in zip(shares, filter(None, groups), strict=True):
+            option.pieces += self._option(group, share.origins, 0.0, share.channels).pieces
+        yield option
+
     def _shared(self, state: State, ours: Rows | None) -> Iterator[Option]:
-        """One norm of the source may serve two branches, or two layers, that each have their own in the target."""
+        """One norm or table of the source may serve two branches, or two layers, that each have their own here."""
+        tables = [each for each in state.source.groups if each in state.taken and each.lead.role == TABLE]
+        for group in tables if self.group.lead.role == TABLE else ():
+            if group.lead.size == self.group.lead.size:
+                yield from self._options_from(state, group, None, _SHARED)
         used = [each for each in state.source.groups if each in state.taken and each.input is not None]
         alike = [each for each in used if each.lead.size == self.group.lead.size][-_MOST_SHARED:]
         for group in alike if ours else ():
@@ -182,10 +200,9 @@ def _width(vector: Vector) -> int:
     return vector.tensor.shape[-1] if vector.tensor.shape and vector.addresses is None else -id(vector)
 
 
-def _neutral(vector: Vector) -> Piece:
-    return Piece(
-        Grid.of(vector.spelled_out()), None, offset=float(f"{_NEUTRAL_VALUES[vector.role] - vector.constant:.7g}")
-    )
+def _neutral(vector: Vector, channels: np.ndarray | slice = slice(None)) -> Piece:
+    offset = float(f"{_NEUTRAL_VALUES[vector.role] - vector.constant:.7g}")
+    return Piece(Grid.of(vector.spelled_out()[channels]), None, offset=offset)
 
 
 def _layouts(ours: Vector, theirs: Vector) -> list[np.ndarray | None]:

@@ -34,6 +34,7 @@ class Stream:
     factor: float  # the constant that it is scaled by. Queries carry the whole scale of their attention
     role: str = ""
     attention: Node | None = None
+    offset: float = 0.0  # a constant that is added to it, as to the forget gate of some LSTMs
 
 
 @dataclass(eq=False)
@@ -45,6 +46,12 @@ class Flow:
     labels: dict[int, np.ndarray] = field(default_factory=dict)  # the channel of each element, by value
     sums: dict[Node, np.ndarray] = field(default_factory=dict)  # where it is added to another activation
     partners: dict[Matrix, np.ndarray] = field(default_factory=dict)  # the channel that each is added to, or -1
+
+    def offsets(self) -> np.ndarray:
+        by_channel = np.zeros(sum(len(stream.channels) for stream in self.streams))
+        for stream in self.streams:
+            by_channel[stream.channels] = stream.offset
+        return by_channel
 
     def bundles(self) -> list[np.ndarray]:
         """The channels by stream, but with the rotary halves of queries or of keys together."""
@@ -162,6 +169,8 @@ def _streams(tape: Tape, arrivals: list[_Arrival], count: int, products: set[Nod
         stream = Stream(
             channels, frozenset(map(_SAME_NAMES.get, names, names)), min(factors) if len(factors) == 1 else 1
         )
+        if len(own) == 1 and (node := own[0].node) and node.kind is Kind.ADD:
+            stream.offset = (tape.number(other_input(node, own[0].value)) or 0.0) / own[0].factor
         _find_attention(tape, stream, own, products)
         streams.append(stream)
     return sorted(streams, key=lambda stream: stream.channels[0])
