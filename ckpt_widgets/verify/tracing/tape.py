@@ -82,6 +82,7 @@ class Tape:
     users: dict[int, list[Node]] = field(default_factory=lambda: defaultdict(list))
     from_inputs: set[int] = field(default_factory=set)  # the values that depend on the model's inputs
     from_weights: set[int] = field(default_factory=set)
+    scales: dict[str, float] = field(default_factory=dict)  # by key: the tape holds the weight times this
 
     def add(self, tensor: Any, *, key: str | None = None, is_input: bool = False) -> int:
         """A value that no operator made: a weight, an input or a constant."""

@@ -375,3 +375,47 @@ def test_a_proof_settles_the_plans_doubts():
     assert not any("transposed twice" in warning for warning in converter.warnings)
     converter.rules += "\nup.bias | scale 2"
     assert any("transposed twice" in warning for warning in converter.warnings)
+
+
+def test_constants_that_the_code_multiplies_weights_by():
+    class Equalized(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight * 0.25, self.bias * 0.5)
+
+    def net(kind):
+        return nn.Sequential(kind(6, 8), nn.Tanh(), nn.Linear(8, 3))
+
+    assert "scale 0.25" in assert_ports(trained(net(Equalized)), net(nn.Linear), noise(4, 6)).rules
+    assert "scale 4" in assert_ports(trained(net(nn.Linear)), net(Equalized), noise(4, 6)).rules
+    assert "scale" not in assert_ports(trained(net(Equalized)), net(Equalized), noise(4, 6)).rules
+
+
+def test_a_convolution_of_two_joined_images_is_two_convolutions():
+    class Skip(nn.Module):
+        def __init__(self, is_joined):
+            super().__init__()
+            self.first, self.last = nn.Conv2d(3, 5, 1), nn.Conv2d(8 if is_joined else 5, 4, 3)
+            self.skip = None if is_joined else nn.Conv2d(3, 4, 3, bias=False)
+
+        def forward(self, x):
+            deep = self.first(x).relu()
+            return self.last(deep) + self.skip(x) if self.skip else self.last(torch.cat([x, deep], 1))
+
+    assert "split 1 3 5" in assert_ports(trained(Skip(True)), Skip(False), IMAGES).rules
+    assert "concat 1" in assert_ports(trained(Skip(False)), Skip(True), IMAGES).rules
+
+
+def test_layers_in_a_loop_that_feeds_their_result_back():
+    class Loop(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.score, self.update = nn.Linear(6, 5), nn.Linear(5, 4), nn.Linear(4, 6)
+
+        def forward(self, x):
+            for _ in range(4):
+                x = self.update(self.score(self.query(x).tanh()).relu()).tanh()
+            return x
+
+    target = Loop()
+    target.query, target.score, target.update = (nn.Sequential(each) for each in target.children())
+    assert_ports(trained(Loop()), target, noise(4, 6))

@@ -39,7 +39,8 @@ def is_like_first(model: TracedModel, matrix: Matrix, use: Use) -> bool:
     """Whether a use's input comes from where the first one's does, as the steps of a sequence do and its states not."""
     first = matrix.uses[0].data
     is_alike = model.tape.shape(use.data) == model.tape.shape(first) and not model.tape.is_constant(first)
-    return is_alike and set(model.matrices_before(use.data)) == set(model.matrices_before(first))
+    is_fed_back = model.last_needed.get(use.data, -1) >= matrix.uses[0].node.position
+    return is_alike and not is_fed_back and set(model.matrices_before(use.data)) == set(model.matrices_before(first))
 
 
 class MatrixStep(Step):

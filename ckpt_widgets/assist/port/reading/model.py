@@ -52,6 +52,15 @@ class TracedModel:
             before.update(dict.fromkeys(node.outputs if lists else (), lists[0] if lists else []))
         return before
 
+    @cached_property
+    def last_needed(self) -> dict[int, int]:
+        """For each value, where the last of all the matrices that it depends on is first used."""
+        last: dict[int, int] = {}
+        for node in self.tape.nodes:
+            own = self.matrix_at[node].uses[0].node.position if node in self.matrix_at else -1
+            last.update(dict.fromkeys(node.outputs, max([own, *(last.get(each, -1) for each in node.inputs)])))
+        return last
+
     def helpers_of(self, matrix: Matrix) -> list[Group]:
         """The other weights that a computed matrix is made with."""
         making = self._making.get(matrix, set())

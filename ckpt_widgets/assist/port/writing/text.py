@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ckpt_widgets.assist.links import COPY, DROP, Link, link
 from ckpt_widgets.assist.port.formulas import Applied, Filled, Formula, Stored, keys_in, then
-from ckpt_widgets.assist.port.matching.state import Piece, State
+from ckpt_widgets.assist.port.matching.state import Piece, State, rounded
 from ckpt_widgets.assist.port.writing.assembly import formulas_for
 from ckpt_widgets.assist.port.writing.links import links_for
 from ckpt_widgets.assist.suggest import suggested_rules
@@ -23,7 +24,7 @@ from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.plan.plan import FITTING, Plan
 from ckpt_widgets.rules import Comment, print_rules
 from ckpt_widgets.rules.ops.layout import Squeeze
-from ckpt_widgets.rules.ops.numeric import Cast
+from ckpt_widgets.rules.ops.numeric import Cast, Scale
 from ckpt_widgets.rules.ops.ordering import Zeros
 
 
@@ -35,6 +36,7 @@ def rules_from(plan: Plan, state: State, pieces: list[Piece]) -> str:
     formulas = formulas_for(pieces, state.source.space, state.target.space, anchors.of)
     formulas = {key: formulas[key] for key in target if key in formulas}
     formulas = {key: each for key, each in formulas.items() if _is_grounded(each, formulas)}
+    formulas = {key: _as_stored(key, each, state) for key, each in formulas.items()}
     formulas |= _counters(formulas, source, target)
     filled = {target[key].identity or key for key in formulas}
     unfilled = [key for key, each in target.items() if (each.identity or key) not in filled and is_floating(each.dtype)]
@@ -84,6 +86,20 @@ def _is_grounded(formula: Formula, formulas: Mapping[str, Formula]) -> bool:
     if isinstance(formula, Applied):
         return all(map(partial(_is_grounded, formulas=formulas), formula.inputs))
     return isinstance(formula, Stored) or formula.key in formulas
+
+
+def _as_stored(key: str, formula: Formula, state: State) -> Formula:
+    """With the constants that a model's code multiplies its weights by."""
+
+    def scaled(part: Formula) -> Formula:
+        if isinstance(part, Applied):
+            return replace(part, inputs=tuple(map(scaled, part.inputs)))
+        factor = state.source.tape.scales.get(part.key) if isinstance(part, Stored) else None
+        return then(part, Scale(factor)) if factor else part
+
+    own = state.target.tape.scales.get(key)
+    formula = scaled(formula) if state.source.tape.scales else formula
+    return then(formula, Scale(rounded(1 / own))) if own else formula
 
 
 def _counters(formulas: Mapping[str, Formula], source: Tensors, target: Tensors) -> dict[str, Formula]:
