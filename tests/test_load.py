@@ -208,6 +208,14 @@ def test_a_model_on_the_meta_device_is_filled_whole_or_not_at_all(tmp_path):
     assert all(each.is_meta for each in other.parameters())
 
 
+def test_a_buffer_that_stays_on_the_meta_device_is_named():
+    with torch.device("meta"):
+        model = nn.Linear(2, 3)
+        model.register_buffer("table", torch.ones(4), persistent=False)
+    with pytest.warns(cw.CheckpointWarning, match="holds table.*still on the meta device"):
+        cw.load(model, nn.Linear(2, 3))
+
+
 def test_mistakes_are_explained():
     with pytest.raises(cw.CheckpointError, match=r"load\(model, source\)"):
         cw.load("last.pth", Vision())

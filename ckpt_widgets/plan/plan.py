@@ -144,9 +144,9 @@ class Plan:
         return [notice.message for notice in self.notices if notice.level == "warning"]
 
     def settled_by(self, proven_keys: Set[str]) -> list[Notice]:
-        """The doubts about its rows, once a run of the models has proven all of those."""
-        is_proven = proven_keys and self.origins(FITTING).keys() <= proven_keys
-        return [notice for notice in self.notices if notice.groups] if is_proven else []
+        """The doubts about rows that a run of the models has proven."""
+        about_rows = [notice for notice in self.notices if notice.groups and proven_keys]
+        return [each for each in about_rows if all({*g.keys(self._table.codes)} <= proven_keys for g in each.groups)]
 
     @cached_property
     def folded(self) -> list[FoldedRow]:

@@ -14,6 +14,7 @@ from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.model.ties import shared_storage
 from ckpt_widgets.plan.conversion import Conversion
+from ckpt_widgets.plan.warning import warn_caller
 from ckpt_widgets.verify.frameworks import runner_for
 
 _BATCH_BYTES = 2**24  # small tensors go in together, since each call looks up the model's keys again
@@ -32,6 +33,12 @@ def load_conversion(model: Any, conversion: Conversion) -> None:
     # A source in memory may be the model's own tensors, which must all be read before one moves onto another.
     may_alias = not conversion.source.contents.files and bool(conversion.renamed)
     _load(model, own, {key: record for key, record in conversion.records.items() if key in own}, may_alias)
+    buffers = model.named_buffers() if hasattr(model, "named_buffers") else ()
+    if left := [name for name, buffer in buffers if getattr(buffer, "is_meta", False)]:
+        warn_caller(
+            f"No checkpoint holds {listed(left)}, which the model computes itself and is still on the meta device. "
+            "The model cannot run until you set it, or build the model on a real device."
+        )
 
 
 def _load(model: Any, own: Tensors, new: Tensors, may_alias: bool) -> None:

@@ -151,7 +151,7 @@ def _with_cause(report: Verification, found: Found) -> Verification:
         verdict = f"The weights are right, but the models' code differs at {layer or 'the output'}: {cause.text}."
     else:
         verdict = (
-            f"The models agree up to {layer or 'the output'}, where no reading of the weights helps: {cause.text}."
+            f"The models agree up to {layer or 'the output'}, where no weights that were tried help: {cause.text}."
         )
     notes = (verdict, f"The models' outputs differ: {_measure(trial)}.", *report.notes[len(_failure(trial)) :])
     return replace(report, first_divergence=layer, suspects=(layer,) if layer else (), cause=cause.text, notes=notes)

@@ -419,3 +419,25 @@ def test_layers_in_a_loop_that_feeds_their_result_back():
     target = Loop()
     target.query, target.score, target.update = (nn.Sequential(each) for each in target.children())
     assert_ports(trained(Loop()), target, noise(4, 6))
+
+
+def test_another_slope_is_named():
+    source, target = (nn.Sequential(nn.Linear(6, 8), nn.LeakyReLU(slope), nn.Linear(8, 3)) for slope in (0.2, 0.01))
+    report = cw.port(trained(source), target, noise(4, 6)(0)).verification
+    assert "is leaky ReLU of slope 0.01, and the source's is leaky ReLU of slope 0.2" in report.notes[0]
+
+
+def test_two_activations_in_another_order_are_not_blamed():
+    class Gated(nn.Module):
+        def __init__(self, is_plain):
+            super().__init__()
+            self.is_plain, self.both, self.out = is_plain, nn.Linear(6, 12), nn.Linear(6, 3)
+
+        def forward(self, x):
+            value, gate = self.both(x).chunk(2, 1)
+            return self.out(
+                gate.sigmoid() * value.relu() + x if self.is_plain else value.relu() * gate.sigmoid() + x * x
+            )
+
+    report = cw.port(trained(Gated(True)), Gated(False), noise(4, 6)(0)).verification
+    assert not report and "activation" not in report.notes[0]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -30,11 +31,15 @@ def _gelu(x: np.ndarray) -> np.ndarray:
     return np.asarray(x * ndtr(x))
 
 
+def _leaky(x: np.ndarray, slope: float) -> np.ndarray:
+    return np.maximum(x, slope * x)
+
+
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "squared ReLU": lambda x: np.maximum(x, 0) ** 2,
     "ReLU": lambda x: np.maximum(x, 0),
     "ReLU6": lambda x: np.clip(x, 0, 6),
-    "leaky ReLU": lambda x: np.maximum(x, 0.01 * x),
+    **{f"leaky ReLU of slope {slope}": partial(_leaky, slope=slope) for slope in (0.01, 0.02, 0.1, 0.2, 0.3)},
     "GELU": _gelu,
     "GELU with tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
     "quick GELU": lambda x: x * _sigmoid(1.702 * x),
@@ -82,9 +87,9 @@ class _Stretch:
             found.append((next((number for number in numbers if number is not None), None), node))
         return sorted(found, key=lambda each: each[1].position)
 
-    def activation(self) -> str:
-        """A known function, by what it does to values rather than by how it is written."""
-        values = [value for node in self.nodes for value in node.outputs[:1] if value in self.tape.from_inputs]
+    def activations(self) -> Iterator[str]:
+        """Known functions, by what they do to values rather than by how they are written."""
+        values = [value for node in self.nodes for value in node.outputs[:2] if value in self.tape.from_inputs]
         values = [value for value in values if self.tape.is_floating(value)][:_MOST_PROBED]
         starts = {value: self.array(value).reshape(-1)[:_VALUES_PROBED].astype(np.float64) for value in values}
         for number, before in enumerate(values):
@@ -94,8 +99,8 @@ class _Stretch:
                 if self.tape.shape(after) == self.tape.shape(before):
                     errors = {name: relative_error(result, starts[after]) for name, result in results.items()}
                     if errors[name := min(errors, key=errors.__getitem__)] < 2e-6:
-                        return name
-        return _UNKNOWN
+                        yield name
+                        break
 
     def tables(self) -> np.ndarray:
         """The distinct magnitudes in the constant tables that activations are multiplied by, as rotary ones are."""
@@ -197,7 +202,10 @@ def _causes(theirs: _Stretch, ours: _Stretch, layer: str) -> Iterator[Cause]:
             f"the {having} normalizes just before it and the {lacking} does not, so the order of the norms differs",
             displaces_norms=True,
         )
-    functions = theirs.activation(), ours.activation()
+    known = list(theirs.activations()), list(ours.activations())
+    functions = [next(iter(each), _UNKNOWN) for each in known]
+    if functions[0] in known[1] and functions[1] in known[0]:  # two branches, run in another order
+        functions[1] = functions[0]
     attentions = theirs.attention(), ours.attention()
     for (expected, _), (actual, node) in zip(source, target, strict=False):
         if expected and actual and abs(actual / expected - 1) > 1e-3 and functions[0] == functions[1]:
@@ -225,9 +233,8 @@ def _causes(theirs: _Stretch, ours: _Stretch, layer: str) -> Iterator[Cause]:
         for side, names in zip(("source", "target"), only, strict=True)
         if names
     ]
-    yield Cause(
-        layer, f"the code just before it differs: {' and '.join(sides) or 'check pooling, padding and sums'}", False
-    )
+    hint = " and ".join(sides) or "check pooling, padding, sums and the groups of a norm"
+    yield Cause(layer, f"the code just before it may differ: {hint}", False)
 
 
 def _same_values(one: np.ndarray, other: np.ndarray) -> bool:
