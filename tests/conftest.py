@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,13 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file of slow tests is not even imported for the quick run, since its libraries take seconds."""
+    if "not slow" in config.getoption("markexpr") and collection_path.match("test_*.py"):
+        return bool(re.search(r"^pytestmark = .*mark\.slow", collection_path.read_text("utf-8"), re.MULTILINE)) or None
+    return None
 
 
 @pytest.fixture(scope="session")

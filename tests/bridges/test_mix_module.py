@@ -9,6 +9,8 @@ import torch
 import ckpt_widgets as cw
 from ckpt_widgets.core.errors import CheckpointWarning
 
+pytestmark = pytest.mark.slow
+
 paddle = pytest.importorskip("paddle")
 
 INPUTS = torch.linspace(-1, 1, 32).reshape(8, 4)

@@ -9,6 +9,8 @@ import torch
 import ckpt_widgets as cw
 from ckpt_widgets import paddle_to_torch, torch_to_paddle
 
+pytestmark = pytest.mark.slow
+
 paddle = pytest.importorskip("paddle")
 
 IMAGE = np.random.default_rng(0).standard_normal((2, 3, 2, 3)).astype("float32")

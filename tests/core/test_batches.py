@@ -77,6 +77,7 @@ def assert_identical(found, expected):
     pd.testing.assert_frame_equal(found, expected, check_exact=True)
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_identical_results(files, client):
     a, b = files
     executor = client.get_executor()
@@ -87,6 +88,7 @@ def test_a_cluster_gives_identical_results(files, client):
     assert_identical(live.stats(executor=executor), live.stats())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", [lambda a, b, **options: a.stats(**options), cw.diff], ids=["stats", "diff"])
 def test_a_worker_may_die_midway(files, client, tmp_path, work):
     client.wait_for_workers(2)

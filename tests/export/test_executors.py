@@ -16,6 +16,8 @@ from ckpt_widgets.core.tasks import CancelledError
 from ckpt_widgets.export import export_tensors
 from ckpt_widgets.export.disk import jobs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):

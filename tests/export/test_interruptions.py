@@ -20,6 +20,8 @@ from ckpt_widgets.core.record import computed_record
 from ckpt_widgets.core.tasks import CancelledError
 from ckpt_widgets.export import export_tensors
 
+pytestmark = pytest.mark.slow
+
 OLD = {f"old{number}": torch.zeros(100) for number in range(6)}
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 

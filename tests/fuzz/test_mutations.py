@@ -18,6 +18,7 @@ def seeds():
     return build_seeds()
 
 
+@pytest.mark.slow
 def test_any_mutation_opens_or_is_refused(seeds, tmp_path, monkeypatch):
     monkeypatch.setattr(location, "_CLOCK_TICK_SECONDS", 0)
     for name, seed in seeds.items():

@@ -246,6 +246,7 @@ def test_bad_input_is_refused_in_words(tmp_path):
         cw.lora_experts(save_adapter(tmp_path, pair("q"), rank_pattern={"(": 2}))
 
 
+@pytest.mark.slow
 def test_a_scan_runs_in_other_processes_and_without_torch(tmp_path):
     path = cw.samples.moe_lora(tmp_path)
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:

@@ -7,6 +7,8 @@ import transformers
 
 import ckpt_widgets as cw
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
 MODELS = {
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2},

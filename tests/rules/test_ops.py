@@ -202,6 +202,7 @@ def reversible_ports(draw):
     return source, converter
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(reversible_ports())
 def test_tensors_have_the_planned_shapes_and_come_back_bit_for_bit(port):

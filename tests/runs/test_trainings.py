@@ -6,6 +6,8 @@ import torch
 import ckpt_widgets as cw
 from tests.runs.trainings import DIVERGING, SOUND
 
+pytestmark = pytest.mark.slow
+
 
 def train(training, folder):
     losses = {}
@@ -32,7 +34,6 @@ def test_a_diverging_training_is_flagged_by_the_time_its_loss_explodes(name, tmp
     assert f"to resume from is {first - 10 - 10 * has_risen_before} " in frame.attrs["verdict"][1]
 
 
-@pytest.mark.slow
 def test_the_folder_of_a_real_trainer(tmp_path):
     import transformers
 
@@ -49,7 +50,6 @@ def test_the_folder_of_a_real_trainer(tmp_path):
     assert view._timeline.summary().losses == [logged[4], logged[8], logged[12]]
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_folder_of_a_real_lightning_run(tmp_path):
     import lightning

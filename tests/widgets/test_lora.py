@@ -119,6 +119,7 @@ SHAPES = st.lists(st.sampled_from([1, 2, 2, 4, 4, 4, 8, 0]), min_size=1, max_siz
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(
     key=st.sampled_from(

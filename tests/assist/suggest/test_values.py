@@ -115,6 +115,7 @@ def test_any_renaming_is_recovered_from_values(ours, theirs, flips):
     assert all(torch.equal(got[key], tensor) for key, tensor in expected.items())
 
 
+@pytest.mark.slow
 @settings(max_examples=120, deadline=None)
 @given(
     _KEYS,

@@ -31,6 +31,7 @@ def by_position(model):
     return dict(zip(keys, model.get_weights(), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_keras_weights_and_archive(tmp_path, keras, dtype):
     model = build(keras, dtype)
@@ -51,6 +52,7 @@ def test_keras_legacy_model(tmp_path, keras):
     assert "optimizer_weights" in checkpoint.groups
 
 
+@pytest.mark.slow
 def test_keras_shards(tmp_path, keras):
     model = build(keras)
     model.save_weights(tmp_path / "m.weights.json", max_shard_size=64 / 2**30)

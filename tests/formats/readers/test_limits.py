@@ -139,6 +139,7 @@ def outcomes(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_refused_or_harmless_under_a_memory_cap(outcomes, name):
     outcome, detail = outcomes[name]

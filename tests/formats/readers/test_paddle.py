@@ -13,6 +13,8 @@ import ckpt_widgets as cw
 from ckpt_widgets.export import export_tensors
 from tests.formats.readers.checks import assert_holds, random
 
+pytestmark = pytest.mark.slow
+
 
 def build():
     return paddle.nn.Sequential(paddle.nn.Embedding(20, 20), paddle.nn.Linear(20, 20), paddle.nn.BatchNorm1D(20))

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 import ckpt_widgets as cw
 from tests.formats.readers.checks import assert_holds
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 # Four real ranks, forked so that torch is imported once. They meet through a file and talk over loopback.
 SAVE = """
