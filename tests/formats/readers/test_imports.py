@@ -6,13 +6,13 @@ import pytest
 import ckpt_widgets as cw
 from tests.fuzz.seeds import build_seeds
 
+pytestmark = pytest.mark.slow
+
 READ_ALL = """
 import sys
 sys.modules.update(dict.fromkeys(["torch", "paddle", "jax", "flax", "keras", "safetensors"]))
 import ckpt_widgets as cw
 from ckpt_widgets.core.values import read_array
-
-pytestmark = pytest.mark.slow
 for path in sys.argv[1:]:
     assert [read_array(record) for record in cw.Checkpoint(path).records.values() if record.blob], path
 """

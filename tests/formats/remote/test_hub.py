@@ -8,12 +8,12 @@ import torch
 
 import ckpt_widgets as cw
 
+pytestmark = pytest.mark.slow
+
 COMMIT = "c0ffee00" * 5
 FILES = f"/lab/net/resolve/{COMMIT}"
 OPEN = """
 import sys, ckpt_widgets as cw
-
-pytestmark = pytest.mark.slow
 try:
     print(cw.Checkpoint(sys.argv[1]).stats()["norm"].round().tolist())
 except cw.CheckpointError as error:
