@@ -88,7 +88,7 @@ export class CodeBox {
       scrollIntoView: true,
       annotations: isolateHistory.of("full"),
     });
-    this.view.focus();
+    if (!isTypingElsewhere()) this.view.focus();
   }
 
   /** Takes over rules that were set elsewhere. Undo brings back what was here. */
@@ -141,4 +141,11 @@ function difference(old: string, text: string): { from: number; to: number; inse
   while (start < most && old[start] === text[start]) start += 1;
   while (end < most - start && old.at(-1 - end) === text.at(-1 - end)) end += 1;
   return { from: start, to: old.length - end, insert: text.slice(start, text.length - end) };
+}
+
+/** A text may come long after the click that asked for it. The form that loads one closes, so it does not count. */
+function isTypingElsewhere(): boolean {
+  let focused = document.activeElement;
+  while (focused?.shadowRoot?.activeElement) focused = focused.shadowRoot.activeElement;
+  return Boolean(focused?.matches(":read-write") && !focused.closest(".editor-drawer"));
 }

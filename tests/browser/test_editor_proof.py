@@ -142,3 +142,18 @@ def test_a_port_between_other_code_is_not_proven(show):
     editor.button("Port").click()
     expect(proof_of(editor).get_by_role("alert")).to_contain_text("Not proven.")
     expect(editor.widget.locator(".tone-ok, .text-ok")).to_have_count(0)
+
+
+def test_rules_that_come_late_do_not_take_the_cursor_from_the_search(show, tmp_path):
+    waiting = f"""
+import os
+def wait(*_):
+    while not os.path.exists({str(tmp_path / "go")!r}):
+        time.sleep(0.02)
+source.register_forward_pre_hook(wait)"""
+    editor = show("source, target, example_inputs=x", MODELS + waiting)
+    editor.button("Port").click()
+    (search := editor.widget.get_by_role("searchbox")).click()
+    (tmp_path / "go").touch()
+    expect(proof_of(editor)).to_contain_text("Proven.")
+    expect(search).to_be_focused()
