@@ -333,8 +333,9 @@ class Converter:
         if missing != "skip":
             refuse_incomplete(self.source, 'missing="skip" converts the part that is there.')
         unrounded = self._merge.wide.records if self._merge and dtype is not None else None
-        options: dict[str, Any] = {"missing": missing, "unexpected": unexpected, "dtype": dtype, "unrounded": unrounded}
-        conversion = self._plan.convert(**options, warn=False)
+        conversion = self._plan.convert(
+            missing=missing, unexpected=unexpected, dtype=dtype, unrounded=unrounded, warn=False
+        )
         conversion.warnings = self._unsettled(conversion.warnings)
         conversion.warn()
         if not self.source and not conversion.records:
@@ -347,7 +348,7 @@ class Converter:
 
     def _unsettled(self, messages: list[str]) -> list[str]:
         proven = report.proven_keys if (report := self.verification) else frozenset()
-        settled = {notice.message for notice in self._plan.settled_by(proven)} if proven else set()
+        settled = {notice.message for notice in self._plan.settled_by(proven)}
         return [message for message in messages if message not in settled]
 
     def _merge_report(self, conversion: Conversion) -> "MergeReport | None":

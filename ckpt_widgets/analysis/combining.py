@@ -52,8 +52,8 @@ def combine(sources: Iterable[Any], weights: Iterable[float] | None = None) -> C
         else:
             records[key] = record
     name = f"{first.name} and {len(models) - 1:,} more, combined" if len(models) > 1 else f"{first.name}, scaled"
-    # Its own stamp, or it would compare equal to the first source.
     groups = {first.group: records}
+    # Its own stamp, or it would compare equal to the first source.
     return Checkpoint(replace(first.contents, groups=groups, name=name, problems=problems, stamps=[object()]))
 
 

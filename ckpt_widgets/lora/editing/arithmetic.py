@@ -15,7 +15,7 @@ from ckpt_widgets.lora.editing.low_rank import of_product, relative_error
 from ckpt_widgets.lora.editing.styles import parts_of
 from ckpt_widgets.lora.reading.config import AdapterConfig
 from ckpt_widgets.lora.reading.modules import Module
-from ckpt_widgets.model.names.adapters import SAVED_COPY, unwrap
+from ckpt_widgets.model.names.adapters import SAVED_COPY, is_base_weight, unwrap
 from ckpt_widgets.model.ties import differ
 
 Term = tuple[Module, float]  # a module, and its adapter's weight in the sum
@@ -101,10 +101,9 @@ def _summed_tensors(names: Sequence[str], drafts: Sequence[Draft], weights: Sequ
 
 
 def _frozen_tensors(names: Sequence[str], drafts: Sequence[Draft]) -> Tensors:
-    """PEFT saves the base's own table beside the factors of an embedding. It is no update."""
     frozen: Tensors = {}
     for key, record in (item for draft in drafts for item in draft.others.items()):
-        if key.endswith(".base_layer.weight") and differ(frozen.setdefault(key, record), record):
+        if is_base_weight(key) and differ(frozen.setdefault(key, record), record):
             raise CheckpointError(f"{listed(names)} cannot be combined: {key} differs. They are for different bases.")
     return frozen
 

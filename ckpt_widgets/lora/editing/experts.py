@@ -10,7 +10,7 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.keys import format_ranges
 from ckpt_widgets.lora.editing.draft import Draft, zeros_like
 from ckpt_widgets.lora.reading.modules import DENSE, Module
-from ckpt_widgets.model.names.adapters import SAVED_COPY, unwrap
+from ckpt_widgets.model.names.adapters import SAVED_COPY, is_base_weight, unwrap
 from ckpt_widgets.model.names.pipeline_parts import is_flattened
 
 Choice = Mapping[str, Collection[int]]  # by a module's path, its experts; a dense module is its own expert 0
@@ -22,8 +22,7 @@ def left_out(name: str, draft: Draft, experts: Iterable[int] | None, modules: It
     if modules is not None:
         wanted = [modules] if isinstance(modules, str) else list(modules)
         found = [module for module in found if any(_is_named(module, each) for each in wanted)]
-        # A base layer's own weight is no update, and may be a resized table.
-        trained = [key for key in draft.whole_keys if not key.endswith(".base_layer.weight")]
+        trained = [key for key in draft.whole_keys if not is_base_weight(key)]
         whole = [key for key in trained if experts is None and any(_has_segments(key, each) for each in wanted)]
         for each in wanted:
             if not any(_is_named(module, each) for module in found) and not any(_has_segments(k, each) for k in whole):

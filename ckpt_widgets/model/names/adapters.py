@@ -98,6 +98,11 @@ def is_factor(key: str) -> bool:
     return "lora" in key and _ADAPTER_KEY.search(key) is not None
 
 
+def is_base_weight(key: str) -> bool:
+    """PEFT saves the base's own table beside the factors of an embedding. It is no update, though it may be resized."""
+    return key.endswith(".base_layer.weight")
+
+
 def absent_key(present: str) -> str:
     """The key that the other half of a pair would have."""
     match = _ADAPTER_KEY.search(present)

@@ -134,6 +134,12 @@ class Tape:
             return None
         return float(array.flat[0])
 
+    def unmoved(self, value: int) -> int:
+        """The value of which this one is only a view, a cast or a rearrangement."""
+        while (node := self.producers.get(value)) and node.kind is Kind.MOVE and len(node.inputs) == 1:
+            value = node.inputs[0]
+        return value
+
     def upstream(self, values: Iterable[int], stop: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
         """The operators that the values depend on, the nearest first, as far as those that `stop` picks."""
         waiting, seen = list(values), set()

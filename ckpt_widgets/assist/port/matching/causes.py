@@ -68,8 +68,8 @@ class _Stretch:
         # A residual stream goes back to the first layer, but only its latest part is new.
         matrices = [node for node in model.segment(value) if node in model.matrix_at]
         latest = max(matrices, key=lambda node: node.position, default=None)
-        root = _root(model, model.matrix_at[latest].uses[0].data) if latest else None
-        siblings = [node for node in matrices if _root(model, model.matrix_at[node].uses[0].data) == root]
+        root = self.tape.unmoved(model.matrix_at[latest].uses[0].data) if latest else None
+        siblings = [node for node in matrices if self.tape.unmoved(model.matrix_at[node].uses[0].data) == root]
         start = min((node.position for node in siblings), default=0)
         self.nodes = sorted((node for node in model.segment(value) if node.position >= start), key=lambda n: n.position)
 
@@ -135,12 +135,6 @@ class _Stretch:
             for node in self.nodes
             if node.kind not in _PLAIN and node.outputs and node.outputs[0] in self.tape.from_inputs
         }
-
-
-def _root(model: TracedModel, value: int) -> int:
-    while (node := model.tape.producers.get(value)) and node.kind is Kind.MOVE and len(node.inputs) == 1:
-        value = node.inputs[0]
-    return value
 
 
 def layer_of(key: str) -> str:

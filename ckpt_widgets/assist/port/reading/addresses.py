@@ -139,9 +139,7 @@ class Space:
 
     def strides(self, value: int) -> tuple[int, list[int]] | None:
         """The first address and the steps of a value that views a weight's memory. It reads no element."""
-        root = value
-        while (node := self.tape.producers.get(root)) and node.kind is Kind.MOVE and len(node.inputs) == 1:
-            root = node.inputs[0]
+        root = self.tape.unmoved(value)
         if (tensor := self.weights.get(root)) is None:
             return None
         whole = self.array(tensor)

@@ -77,9 +77,7 @@ def _is_on_a_stack(tape: Tape, node: Node) -> bool:
     if node.kind is not Kind.MATMUL or len(node.settings.paired[0]) != 1 or tape.shape(node.outputs[0])[0] == 1:
         return False
     for operand in tape.from_weights.intersection(node.inputs) - tape.from_inputs:
-        root = operand
-        while (maker := tape.producers.get(root)) and maker.kind is Kind.MOVE and len(maker.inputs) == 1:
-            root = maker.inputs[0]
+        root = tape.unmoved(operand)
         if root in tape.weights and prod(tape.shape(root)) >= prod(tape.shape(operand)):  # not one matrix, repeated
             return True
     return False
