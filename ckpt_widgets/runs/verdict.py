@@ -25,6 +25,7 @@ _MOST_EXPERT_STEPS = 3
 # Times its lowest value. A loss is noisy, so by itself it must rise far to be worth a word.
 _LOSS_RISE, _LOSS_RISE_IN_A_BAD_RUN = 10, 3
 _PROGRESS_LOST = 0.5  # or a loss near zero would rise tenfold all the time
+_FADED = 0.02  # of a matrix's largest norm so far
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,10 @@ class Verdict:
 def judge(history: History) -> Verdict:
     steps, unit = history.steps, history.unit
     bad, risen = np.flatnonzero(history.is_bad), _risen_losses(history)
-    first = int(bad[0]) if len(bad) else len(steps)
-    sound = next((step for step in reversed(steps[:first]) if step.exists and step.number not in risen), None)
-    doubts = [*islice(risen.values(), 1), *_about_the_keys(history), *history.skipped]
+    faded = _faded_steps(history)
+    first, doubted = int(bad[0]) if len(bad) else len(steps), risen.keys() | faded.keys()
+    sound = next((step for step in reversed(steps[:first]) if step.exists and step.number not in doubted), None)
+    doubts = [*islice(risen.values(), 1), *islice(faded.values(), 1), *_about_the_keys(history), *history.skipped]
     if not len(bad):
         tone: Literal["warning", "ok"] = "warning" if doubts or len(steps) == 1 else "ok"
         if len(steps) == 1:
@@ -131,6 +133,15 @@ def _risen_losses(history: History) -> dict[int, str]:
             start = f", up from {lowest:.3g}" if math.isfinite(loss) else ""
             risen[number] = f"The recorded loss is {_in_short(loss)} at {history.unit} {number}{start}."
     return risen
+
+
+def _faded_steps(history: History) -> dict[int, str]:
+    """A sentence for each step at which most matrices have all but vanished, which takes no jump."""
+    norms = history.figures[:, [len(part.shape) > 1 for part in history.parts], NORM]
+    is_faded = (norms < _FADED * np.fmax.accumulate(norms)) & ~history.is_bad[:, None]
+    numbers = [history.steps[at].number for at in np.flatnonzero(2 * is_faded.sum(axis=1) > norms.shape[1])]
+    words = f"most matrices have shrunk to under {_FADED:.0%} of their earlier size. Check the weight decay."
+    return {number: f"At {history.unit} {number}, {words}" for number in numbers}
 
 
 def _about_the_keys(history: History) -> list[str]:

@@ -278,3 +278,10 @@ def test_the_step_to_resume_from_comes_before_the_loss_rose(tmp_path):
 def test_a_zero_bias_may_start_to_move_when_the_learning_rate_steps_up():
     steps = [weights_at(1000 * size) | {"norm.bias": np.full(8, size, "f4")} for size in (0, 1e-4, 2e-4, 0.15)]
     assert not cw.timeline(steps)["flag"].any()
+
+
+def test_weights_that_fade_away_are_mentioned():
+    steps = [{key: values * 0.2**step for key, values in weights_at(step).items()} for step in range(5)]
+    _, doubt = cw.timeline(steps).attrs["verdict"]
+    assert doubt.startswith("At step 3, most matrices have shrunk to under 2%")
+    assert len(cw.timeline(steps[:3]).attrs["verdict"]) == 1
