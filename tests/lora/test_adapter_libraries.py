@@ -101,6 +101,41 @@ def test_peft_loads_what_is_combined_resized_ported_and_extracted(tmp_path, mode
         assert_same_outputs(logits_with(model, each.export(tmp_path / name).path), expected)
 
 
+@pytest.mark.parametrize("targets", ["all-linear", ["v_proj"]])
+def test_dora_follows_a_fusion_and_the_split_that_undoes_it(tmp_path, targets):
+    llama = causal("llama").eval()
+    phi = causal("phi3", pad_token_id=0, rms_norm_eps=llama.config.rms_norm_eps).eval()
+    adapted = trained(llama, lora(target_modules=targets, use_dora=True)).eval()
+    rules = "{q,k,v}_proj -> qkv_proj | concat 0 groups=1\n{gate,up}_proj -> gate_up_proj | concat 0 groups=1"
+    converter = cw.Converter(llama, phi, rules)
+    phi.load_state_dict(converter.state_dict())
+    fused = cw.Adapter(adapted).through(converter)
+    assert_same_outputs(logits_with(phi, fused.export(tmp_path / "fused").path), adapted(TOKENS).logits)
+    apart = fused.through(cw.Converter(phi, llama, converter.inverse())).export(tmp_path / "apart")
+    assert_same_outputs(logits_with(llama, apart.path), adapted(TOKENS).logits)
+
+
+def test_dora_follows_a_transpose_only_where_the_outputs_stay_outputs():
+    gpt2 = causal("gpt2")
+    adapted = trained(gpt2, lora(target_modules=["c_fc", "attn.c_proj"], use_dora=True))
+    adapter, rules = cw.Adapter(adapted), "c_fc -> fc1 | transpose"
+    ported = cw.Converter(gpt2, rules=rules)
+    merged = cw.Converter(ported.state_dict(), adapter=adapter.through(ported))
+    assert_same(merged.state_dict(), cw.Converter(adapted.merge_and_unload(), rules=rules).state_dict())
+    with pytest.raises(cw.CheckpointError, match="do not keep the outputs whole"):
+        adapter.through(cw.Converter(gpt2, rules="attn.c_proj | transpose"))
+
+
+def test_dora_on_a_convolution_follows_its_outputs(tmp_path):
+    model = convolutions()[:1]
+    adapted = trained(model, lora(target_modules=["0"], use_dora=True))
+    converter, images = cw.Converter(model, rules="0 | flip 0"), torch.randn(1, 8, 5, 5)
+    cw.Adapter(adapted).through(converter).export(tmp_path)
+    flipped = copy.deepcopy(model)
+    flipped.load_state_dict(converter.state_dict())
+    assert_same_outputs(peft.PeftModel.from_pretrained(flipped, tmp_path)(images), adapted(images).flip(1))
+
+
 def test_peft_loads_the_vectors_and_tied_weights_that_extract_holds_whole(tmp_path):
     model = causal("gpt2").eval()
     tuned = copy.deepcopy(model)

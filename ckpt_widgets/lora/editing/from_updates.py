@@ -59,7 +59,7 @@ def draft_for(
     prefix: str = PEFT_PREFIX,
 ) -> tuple[Draft, dict[str, str]]:
     """The adapter, and the weight of each module's path. It is fitted to the model, to see that it reads as meant."""
-    ways = {key: _is_inputs_first(key, update, model) for key, update in updates.items()}
+    ways = {key: is_inputs_first(key, update, model) for key, update in updates.items()}
     has_conv1d = any(is_stored_as_conv1d(key, model.records, config_of(model)) for key in updates)
     settings = {**settings, "fan_in_fan_out": has_conv1d, "peft_version": VERSION_BY_ORIENTATION["standard"]}
     parameters = _parameters(updates)
@@ -81,7 +81,7 @@ def _is_table(key: str, model: Checkpoint) -> bool:
     return len(model.records[key].shape) == 2 and key.endswith(".weight") and is_lookup(key, model.records)
 
 
-def _is_inputs_first(key: str, update: Update, model: Checkpoint) -> bool:
+def is_inputs_first(key: str, update: Update, model: Checkpoint) -> bool:
     record, config = model.records[key], config_of(model)
     if update.is_stack:
         return weight_path(key) == key and experts_put_inputs_first(key, model.records, config)

@@ -17,8 +17,9 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
 from ckpt_widgets.lora.editing.draft import Draft, draft_of, zeros_like
-from ckpt_widgets.lora.editing.from_updates import Update, draft_for, is_stack, spectra_of, update_of
+from ckpt_widgets.lora.editing.from_updates import Update, draft_for, is_inputs_first, is_stack, spectra_of, update_of
 from ckpt_widgets.lora.editing.low_rank import Spectrum, relative_error
+from ckpt_widgets.lora.editing.magnitudes import magnitudes_for
 from ckpt_widgets.lora.merging.fit import Fit, fit_adapter
 from ckpt_widgets.lora.merging.placing import Patch
 from ckpt_widgets.lora.merging.values import merged_record
@@ -52,19 +53,19 @@ class _Port:
         self._extras: dict[str, Tensors] = {}
         for placement in fit.placements:
             keys = placement.module.keys
-            for patch in placement.patches(None):
+            extras = {role: draft.others[keys[role]] for role in keys.keys() & {"magnitude", "bias"}}
+            for patch in placement.patches(extras.get("magnitude")):
                 self._patches.setdefault(patch.piece.key, []).append(patch)
-                self._extras[patch.piece.key] = {
-                    role: draft.others[keys[role]] for role in keys.keys() & {"magnitude", "bias"}
-                }
+                self._extras[patch.piece.key] = extras
         self._saved = {each.key: each.record for each in fit.replacements}
 
     def draft(self) -> Draft:
         # Both sides hold the saved tensors, since an update goes on top of those.
         plain = {key: _wide(record) for key, record in (self._fit.base.records | self._saved).items()}
-        merged = {key: merged_record(key, plain[key], patches, "float64") for key, patches in self._patches.items()}
         before, origins = self._converted(plain)
-        after, _ = self._converted(plain | merged)
+        after, model = self._merged(plain, with_magnitudes=False), self._result(before)
+        has_dora = any("magnitude" in extras for extras in self._extras.values())
+        rescaled = self._merged(plain, with_magnitudes=True) if has_dora else {}
         updates, whole = {}, {}
         for key, sources in origins.items():
             if saved := [self._saved[source] for source in sources if source in self._saved]:
@@ -73,14 +74,38 @@ class _Port:
                 update = self._moved(adapted[0], plain[adapted[0]], before[key])
                 if update := update or self._factored(key, adapted, after[key], before[key]):
                     updates[key] = update
+        for key, update in updates.items():
+            if not update.extras and any(self._extras.get(source) for source in origins[key]):
+                updates[key] = self._with_magnitudes(key, update, rescaled.get(key), after[key], model)
         if not updates:
             raise CheckpointError(f"{self._name} cannot be ported: the rules drop every weight that it changes.")
         settings = dict(self._draft.settings)
         copies = {each.key for each in self._fit.replacements if each.is_own_copy}
         saved_modules = [key.rpartition(".")[0] for key in whole if not copies.isdisjoint(origins[key])]
         settings["modules_to_save"] = list(dict.fromkeys(saved_modules)) or None
-        draft, _ = draft_for(self._result(before), updates, whole, settings, self._prefix(updates))
+        draft, _ = draft_for(model, updates, whole, settings, self._prefix(updates))
         return replace(draft, origin=self._draft.origin)
+
+    def _merged(self, plain: Tensors, *, with_magnitudes: bool) -> Tensors:
+        merged = {}
+        for key, patches in self._patches.items():
+            patches = patches if with_magnitudes else [patch._replace(magnitude=None) for patch in patches]
+            merged[key] = merged_record(key, plain[key], patches, "float64")
+        return self._converted(plain | merged)[0]
+
+    def _with_magnitudes(
+        self, key: str, update: Update, merged: TensorRecord | None, direction: TensorRecord, model: Checkpoint
+    ) -> Update:
+        """`merged` is None where the adapter has no DoRA, but biases."""
+        if merged is None:
+            cause = "lora_bias can follow only a rename"
+        elif not update.is_stack and (
+            lengths := magnitudes_for(merged, direction, is_inputs_first=is_inputs_first(key, update, model))
+        ):
+            return update._replace(extras={"magnitude": lengths})
+        else:
+            cause = "DoRA scales each output of a layer, and the rules do not keep the outputs whole"
+        raise CheckpointError(f"{self._name} cannot be ported to {key}: {cause}. Merge first, and then port the model.")
 
     def _converted(self, records: Tensors) -> tuple[Tensors, dict[str, tuple[str, ...]]]:
         """What the rules make of these tensors, without the rounding of casts."""
@@ -111,17 +136,13 @@ class _Port:
         right = reshaped(patch.right, (left.shape[1], *weight.shape[1:]))
         if result.identity == weight.identity:
             return Update(repeated(left, 1), repeated(right, 1), patch.scale, extras=self._extras[source])
-        if len(weight.shape) == 2 and result.identity == weight.permute((1, 0)).identity and not self._extras[source]:
+        if len(weight.shape) == 2 and result.identity == weight.permute((1, 0)).identity:
             return Update(repeated(right.permute((1, 0)), 1), repeated(left.permute((1, 0)), 1), patch.scale)
         return None
 
     def _factored(self, key: str, sources: list[str], after: TensorRecord, before: TensorRecord) -> Update | None:
         """None where the rules leave no part of an update in the result."""
         patches = [patch for source in sources for patch in self._patches[source]]
-        if any(self._extras[source] for source in sources):
-            raise CheckpointError(
-                f"{self._name} cannot be ported to {key}: DoRA and lora_bias can follow only a rename. Merge first."
-            )
         from_matrices = all(len(self._fit.base.shapes[source]) == 2 for source in sources)
         is_many = is_stack(key, after.shape) or (len(after.shape) == 3 and from_matrices and min(after.shape[1:]) > 1)
         # A convolution whose axes change places has the rank once for each position of its kernel.
