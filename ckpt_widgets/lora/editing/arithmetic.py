@@ -15,7 +15,7 @@ from ckpt_widgets.lora.editing.low_rank import of_product, relative_error
 from ckpt_widgets.lora.editing.styles import parts_of
 from ckpt_widgets.lora.reading.config import AdapterConfig
 from ckpt_widgets.lora.reading.modules import Module
-from ckpt_widgets.model.names.adapters import SAVED_COPY, is_base_weight, unwrap
+from ckpt_widgets.model.names.adapters import is_base_weight, key_in_base, unwrap
 from ckpt_widgets.model.ties import differ
 
 Term = tuple[Module, float]  # a module, and its adapter's weight in the sum
@@ -82,7 +82,7 @@ def _summed_tensors(names: Sequence[str], drafts: Sequence[Draft], weights: Sequ
     """A whole tensor is the base's plus an update, so the base cancels only in a mean of all of them."""
     frozen = _frozen_tensors(names, drafts)
     trained = [{key: record for key, record in each.others.items() if key not in frozen} for each in drafts]
-    tables = [{unwrap(SAVED_COPY.sub("", key))[0]: record for key, record in each.items()} for each in trained]
+    tables = [{key_in_base(key): record for key, record in each.items()} for each in trained]
     if not any(tables):
         return frozen
     outlines = [{key: record.shape for key, record in table.items()} for table in tables]

@@ -10,7 +10,7 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.keys import format_ranges
 from ckpt_widgets.lora.editing.draft import Draft, zeros_like
 from ckpt_widgets.lora.reading.modules import DENSE, Module
-from ckpt_widgets.model.names.adapters import SAVED_COPY, is_base_weight, unwrap
+from ckpt_widgets.model.names.adapters import is_base_weight, key_in_base
 from ckpt_widgets.model.names.pipeline_parts import is_flattened
 
 Choice = Mapping[str, Collection[int]]  # by a module's path, its experts; a dense module is its own expert 0
@@ -36,8 +36,8 @@ def _without_tensors(draft: Draft, keys: list[str]) -> Draft:
     others = {key: record for key, record in draft.others.items() if key not in keys}
     settings = dict(draft.settings)
     if keys and (names := settings.get("modules_to_save")):
-        saved = (key.rpartition(".")[0] for key in others if any(f"{name}." in key for name in names))
-        settings["modules_to_save"] = sorted({unwrap(SAVED_COPY.sub("", f"{path}."))[0][:-1] for path in saved}) or None
+        saved = (key_in_base(key) for key in others if any(f"{name}." in key for name in names))
+        settings["modules_to_save"] = sorted({key.rpartition(".")[0] for key in saved}) or None
     return replace(draft, others=others, settings=settings)
 
 

@@ -14,7 +14,7 @@ from ckpt_widgets.lora.reading.config import HEADER_ENTRY
 from ckpt_widgets.lora.reading.modules import Module
 from ckpt_widgets.lora.reading.whole_model import holds_base
 from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE
-from ckpt_widgets.model.names.adapters import SAVED_COPY, find_pairs, unwrap
+from ckpt_widgets.model.names.adapters import find_pairs, key_in_base
 from ckpt_widgets.plan.conversion import Conversion
 
 _ADVICE = (
@@ -79,7 +79,7 @@ def _keeps_size(conversion: Conversion, key: str) -> bool:
 def _saved_modules(conversion: Conversion, names: list[str]) -> list[str]:
     """The modules that hold the saved tensors now, if any of those was renamed."""
     moves = {
-        unwrap(SAVED_COPY.sub("", key))[0]: unwrap(SAVED_COPY.sub("", sources[0]))[0]
+        key_in_base(key): key_in_base(sources[0])
         for key, sources in conversion.sources.items()
         if sources and any(f"{name}." in sources[0] for name in names)
     }

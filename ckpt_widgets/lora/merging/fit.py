@@ -25,7 +25,7 @@ from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.modules import ERROR, INFO, WARNING, Note
 from ckpt_widgets.lora.scanning.assumptions import Assumptions, layout_assumptions
 from ckpt_widgets.lora.scanning.summary import problem_notes, rank_notes
-from ckpt_widgets.model.names.adapters import SAVED_COPY, TOKENS, unwrap
+from ckpt_widgets.model.names.adapters import SAVED_COPY, TOKENS, key_in_base, unwrap
 from ckpt_widgets.model.names.kinds import EMBEDDING, kind_of
 from ckpt_widgets.model.names.pipeline_parts import split_part
 from ckpt_widgets.model.names.words import weight_path
@@ -161,7 +161,7 @@ def _known_prefixes(paths: list[str], adapter: AdapterIndex, base: Base) -> dict
 
 def _find_replacements(adapter: AdapterIndex, base: Base) -> Iterator[Replacement]:
     for source, record in adapter.saved.items():
-        key = base.prefixed(unwrap(SAVED_COPY.sub("", source))[0])
+        key = base.prefixed(key_in_base(source))
         key = base.any_key(key) or key
         is_copy = bool(SAVED_COPY.search(source)) or any(_is_inside(key, name) for name in _saved_names(adapter))
         yield Replacement(source, key, record, is_copy, *_judge(key, record, base, is_copy=is_copy))

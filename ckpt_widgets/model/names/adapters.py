@@ -9,9 +9,8 @@ from ckpt_widgets.model.templates import split_expert
 
 PEFT_PREFIX = "base_model.model."
 
-SAVED_COPY = re.compile(
-    r"\.modules_to_save(?:\.[^.]+(?=\.))?(?=\.)"
-)  # in a model's own keys, before the copy's parameters
+# In a model's own keys, before the copy's parameters.
+SAVED_COPY = re.compile(r"\.modules_to_save(?:\.[^.]+(?=\.))?(?=\.)")
 LOHA, LOKR, IA3, KOHYA_DORA, TOKENS, DIFFERENCE = "LoHa", "LoKr", "IA3", "DoRA", "trainable tokens", "plain differences"
 
 _VARIANT_MARKS = {
@@ -120,6 +119,11 @@ def unwrap(path: str) -> tuple[str, int]:
     segments = path.removeprefix(PEFT_PREFIX).split(".")
     inner = [segment for segment in segments if segment not in ("base_layer", "token_adapter")]
     return ".".join(inner), len(segments) - len(inner)
+
+
+def key_in_base(key: str) -> str:
+    """The base's key for a tensor that an adapter holds whole."""
+    return unwrap(SAVED_COPY.sub("", key))[0]
 
 
 def usual_spelling(path: str) -> str:
