@@ -12,6 +12,7 @@ import numpy as np
 from ckpt_widgets.verify.frameworks.base import map_leaves, named_leaves
 
 _MOST_VALUES_OF_A_MASK = 2
+_FEWEST_TOKENS = 5
 _MOST_CODES = 2**22
 _MOST_JOINED, _MOST_VALUES_JOINED = 16, 2**14  # tokens, but no real image: all activations are held in memory
 
@@ -23,9 +24,9 @@ def other_batch(source_inputs: Any, target_inputs: Any, seed: int) -> tuple[Any,
     for array in theirs:
         values = _distinct(array)
         twins = [each for each in ours if np.array_equal(_distinct(each), values)]
-        if twins and len(values) > _MOST_VALUES_OF_A_MASK and np.isfinite(values).all():
+        if id(array) not in changed and twins and len(values) > _MOST_VALUES_OF_A_MASK and np.isfinite(values).all():
             new = _other_values(values, random)
-            for each in (array, *twins):
+            for each in (*(each for each in theirs if np.array_equal(_distinct(each), values)), *twins):
                 changed[id(each)] = new[np.searchsorted(values, each.astype(np.float64))].astype(each.dtype)
     # With nothing else, the first input is the data, though it looks like a mask: all zeros, or all ones.
     for array in theirs[:1] if not changed else ():
@@ -76,8 +77,13 @@ def _distinct(array: np.ndarray) -> np.ndarray:
 
 
 def _other_values(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Whole numbers, such as token ids, are drawn from their range. Others change places."""
+    """Whole numbers, such as token ids, are drawn from their range. Others change places.
+
+    The largest whole number stays, since it may end the text, and a model may look for it.
+    """
     low, count = values[0], values[-1] - values[0] + 1
     if (values % 1 == 0).all() and count <= _MOST_CODES:
-        return low + random.choice(int(count), len(values), replace=False)
+        kept = int(len(values) >= _FEWEST_TOKENS)
+        drawn = low + random.choice(int(count) - kept, len(values) - kept, replace=False)
+        return np.concatenate([drawn, values[len(drawn) :]])
     return random.permutation(values)

@@ -157,6 +157,10 @@ class Bench:
         if trial.ok and trial.batches == 1 and is_uniform(self.reference.inputs):
             obstacle = "they agree, but the example is one value throughout, on which wrong weights may agree too"
             return replace(trial, outputs=trial.outputs._replace(error=None, obstacle=f"{obstacle}. Use varied inputs"))
+        if trial.ok and not trial.read and trial.outputs.unpaired_target:
+            obstacle = f"those that agree ({listed(trial.outputs.pairs, 4)}) depend on no weight"
+            obstacle += ". Say which to compare with outputs="
+            return replace(trial, outputs=trial.outputs._replace(error=None, obstacle=obstacle))
         if (
             trial.ok
             and self._tolerance is None

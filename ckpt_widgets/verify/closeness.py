@@ -10,6 +10,7 @@ from ckpt_widgets.core.dtypes import as_numbers
 
 _SKETCH_WIDTH = 8
 _MOST_PERMUTED_AXES = 5
+_SMALLEST_FILL, _FILL_GAP = 900, 10  # and it is this many times the largest other value
 
 
 def relative_error(reference: np.ndarray, actual: np.ndarray) -> float:
@@ -18,7 +19,17 @@ def relative_error(reference: np.ndarray, actual: np.ndarray) -> float:
     finite = np.isfinite(reference) & np.isfinite(actual)
     if not np.array_equal(reference[~finite], actual[~finite]):
         return float("inf")
-    difference, size = np.linalg.norm(actual[finite] - reference[finite]), np.linalg.norm(reference[finite])
+    reference, actual = reference[finite], actual[finite]
+    # A mask may fill with a large finite number, beside which any error in the other values would vanish.
+    if reference.size and (sizes := np.abs(reference)).max() >= _SMALLEST_FILL:
+        is_fill = sizes >= _SMALLEST_FILL
+        if 0 < sizes[~is_fill].max(initial=0) < sizes[is_fill].min() / _FILL_GAP:
+            return max(_error(reference[part], actual[part]) for part in (is_fill, ~is_fill))
+    return _error(reference, actual)
+
+
+def _error(reference: np.ndarray, actual: np.ndarray) -> float:
+    difference, size = np.linalg.norm(actual - reference), np.linalg.norm(reference)
     return float(difference / size) if size else float(difference)
 
 

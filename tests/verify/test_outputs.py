@@ -76,3 +76,44 @@ def test_a_norm_that_holds_its_activation_is_no_fault():
     report = cw.Converter(source, target).verify(source, target, EXAMPLE)
     assert report.ok and report.proposal is None and report.first_divergence is None
     assert report.frame["status"].tolist() == ["agrees", "differs", "agrees"]
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.float32).min])
+def test_a_large_fill_hides_no_error(fill):
+    def masking(function):
+        return lambda hidden: function(hidden).masked_fill(torch.arange(4) == 0, fill)
+
+    assert verified(masking(torch.tanh), masking(torch.tanh)).ok
+    assert not verified(masking(torch.tanh), masking(torch.sin), repair=False).ok
+
+
+def test_an_output_that_depends_on_no_weight_proves_nothing():
+    class Echoing(Giving):
+        def forward(self, x):
+            return x, super().forward(x)
+
+    source, target = Giving(lambda x: x), Echoing(lambda x: x.mean(1))
+    source.forward = lambda x: x + 0 * source.fc(x)
+    report = cw.Converter(source, target).verify(source, target, EXAMPLE, repair=False)
+    assert not report.ok and "depend on no weight" in str(report)
+
+
+def test_two_inputs_with_the_same_values_are_varied_alike():
+    class Labelled(Giving):
+        def forward(self, x, labels):
+            return super().forward(x) - labels
+
+    source, target = Labelled(torch.tanh), Labelled(torch.tanh)
+    report = cw.Converter(source, target).verify(source, target, (EXAMPLE, EXAMPLE.clone()), repair=False)
+    assert report.ok and "1 other batch" in str(report)
+
+
+def test_the_other_batch_keeps_the_token_that_ends_a_text():
+    class Pooling(nn.Embedding):
+        def forward(self, tokens):
+            return super().forward(tokens)[0, self.find_end(tokens[0])]
+
+    source, target = Pooling(50, 4), Pooling(50, 4)
+    source.find_end, target.find_end = lambda row: (row == 49).int().argmax(), torch.argmax
+    report = cw.Converter(source, target).verify(source, target, torch.tensor([[0, 7, 3, 20, 11, 49]]), repair=False)
+    assert report.ok and "1 other batch" in str(report)

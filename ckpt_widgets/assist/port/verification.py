@@ -120,7 +120,7 @@ def _proof(plan: Plan, trial: Trial, bench: Bench) -> list[str]:
 
 def _failure(trial: Trial) -> list[str]:
     outputs = f"The models' outputs could not be compared: {trial.outputs.obstacle}."
-    if trial.batches > 1:
+    if trial.batches > 1 and trial.output_error is not None:
         return [f"The models' outputs agree on the example, but not on other inputs like it: {_measure(trial)}."]
     if trial.output_error is not None:
         outputs = f"The models' outputs differ: {_measure(trial)}."
