@@ -263,3 +263,51 @@ def test_a_real_resnet_loads_as_timm_loads_it():
     assert (having(report, "adapted"), having(report, "kept")) == (["conv1.weight"], ["fc.bias", "fc.weight"])
     wanted, image = timm.create_model("resnet18.a1_in1k", True, in_chans=1, num_classes=10), torch.randn(1, 1, 64, 64)
     torch.testing.assert_close(model.eval().forward_features(image), wanted.eval().forward_features(image))
+
+
+class Scaled(nn.Linear):
+    state = None
+
+    def get_extra_state(self):
+        return self.state or {"scale": 1.0}
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
+def test_extra_state_is_loaded_and_taken_back_after_an_error(tmp_path, monkeypatch):
+    source, model = (nn.Sequential(Scaled(2, 2)) for _ in range(2))
+    source[0].state = {"scale": 5.0}
+    torch.save(wrapped(source), tmp_path / "a.pt")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(in_place, "_load", lambda *_: 1 / 0)
+        cw.load(model, tmp_path / "a.pt")
+    assert model[0].state == {"scale": 1.0}
+    cw.load(model, tmp_path / "a.pt", strict=True)
+    assert model[0].state == {"scale": 5.0}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("axis", [0, 2, None])
+@pytest.mark.parametrize("weight_norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_a_weight_norm_is_folded_into_a_plain_layer(weight_norm, axis):
+    source, model = (nn.Sequential(nn.Conv1d(4, 5, 3), nn.Conv1d(5, 4, 1)) for _ in range(2))
+    for parameter in weight_norm(source[0], dim=axis).parameters():
+        parameter.data *= 3
+    cw.load(model, source.state_dict(), strict=True)
+    torch.testing.assert_close(model(rows := torch.randn(1, 4, 9)), source(rows))
+
+
+@pytest.mark.slow
+def test_a_tensor_does_not_go_to_another_layer_for_its_size_alone():
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    source, model = (
+        transformers.LlamaModel(transformers.LlamaConfig(**sizes, vocab_size=9, num_key_value_heads=n)) for n in (2, 1)
+    )
+    kept = having(cw.load(model, source), "kept")
+    assert kept == [f"layers.{n}.self_attn.{name}_proj.weight" for n in range(2) for name in "kv"]
+    config = transformers.BertConfig(**sizes, vocab_size=9)
+    report = cw.load(transformers.BertForQuestionAnswering(config), transformers.BertForPreTraining(config))
+    assert having(report, "kept") == ["qa_outputs.bias", "qa_outputs.weight"]

@@ -2,21 +2,25 @@
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from itertools import chain
 from typing import IO, Any
 
 import numpy as np
 
-from ckpt_widgets.core.dtypes import NUMPY, as_bytes
+from ckpt_widgets.core.dtypes import NUMPY, as_bytes, to_torch
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.values import iter_blocks, read_array
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import Tensors
+from ckpt_widgets.model.saved_state import replace_tensors, saved_state
 from ckpt_widgets.model.ties import shared_storage
 from ckpt_widgets.plan.conversion import Conversion
 from ckpt_widgets.plan.warning import warn_caller
 from ckpt_widgets.verify.frameworks import runner_for
 
+_EXTRA_STATE = "_extra_state"
 _BATCH_BYTES = 2**24  # small tensors go in together, since each call looks up the model's keys again
 _SHELF_MEMORY = 2**24  # a shelf that holds more moves to a temporary file
 
@@ -32,13 +36,30 @@ def load_conversion(model: Any, conversion: Conversion) -> None:
         )
     # A source in memory may be the model's own tensors, which must all be read before one moves onto another.
     may_alias = not conversion.source.contents.files and bool(conversion.renamed)
-    _load(model, own, {key: record for key, record in conversion.records.items() if key in own}, may_alias)
+    with _extra_state(model, conversion):
+        _load(model, own, {key: record for key, record in conversion.records.items() if key in own}, may_alias)
     buffers = model.named_buffers() if hasattr(model, "named_buffers") else ()
     if left := [name for name, buffer in buffers if getattr(buffer, "is_meta", False)]:
         warn_caller(
             f"No checkpoint holds {listed(left)}, which the model computes itself and is still on the meta device. "
             "The model cannot run until you set it, or build the model on a real device."
         )
+
+
+@contextmanager
+def _extra_state(model: Any, conversion: Conversion) -> Iterator[None]:
+    """Gives a torch model's modules what their `get_extra_state` saved, and takes it back after an error."""
+    state = saved_state(conversion.source, conversion.target, conversion.sources, takes_any_entry=False)
+    entries = {str(name): value for name, value in state.entries.items() if str(name).endswith(_EXTRA_STATE)}
+    if lost := [str(name) for name in state.objects if str(name).endswith(_EXTRA_STATE)]:
+        warn_caller(f"Not loaded, as only its own code could rebuild it: {listed(lost)}.")
+    with ExitStack() as undo:
+        for name, value in entries.items():
+            module = model.get_submodule(name.rpartition(".")[0])
+            undo.callback(module.set_extra_state, deepcopy(module.get_extra_state()))
+            module.set_extra_state(replace_tensors(value, name, lambda _, record: to_torch(read_array(record).copy())))
+        yield
+        undo.pop_all()
 
 
 def _load(model: Any, own: Tensors, new: Tensors, may_alias: bool) -> None:

@@ -11,6 +11,7 @@ from ckpt_widgets.assist.suggest import suggested_rules
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
+from ckpt_widgets.model.config_fit.head import is_in_head
 from ckpt_widgets.model.names.roles import is_recomputed
 from ckpt_widgets.model.names.words import LEAVES, ideas_of, split_leaf, words_of
 from ckpt_widgets.model.templates import fold
@@ -18,6 +19,7 @@ from ckpt_widgets.plan.plan import FITTING, Plan
 from ckpt_widgets.rules import Name, Pattern, Rule, parse, print_rules, replace_line
 from ckpt_widgets.rules.ops.adapting import Adapting
 from ckpt_widgets.rules.ops.base import Copy, Drop
+from ckpt_widgets.rules.ops.folding import WeightNorm
 from ckpt_widgets.rules.ops.layout import Pad, Slice
 
 RESIZING = (Adapting, Pad, Slice)
@@ -65,6 +67,21 @@ def prefix_rules(plan: Plan) -> list[Rule]:
     return [] if does_harm else [rule]
 
 
+def weight_norm_rules(plan: Plan) -> Iterator[Rule]:
+    """For layers whose weight norm the model has removed. A direction alone has the weight's shape, not its values."""
+    if not (plan.counts["missing"] and plan.counts["unexpected"]):
+        return
+    spare = plan.tensors(["unexpected"])
+    for key in plan.origins(["missing"]):
+        stem, _, leaf = key.rpartition(".")
+        for parts in ((f"{leaf}_v", f"{leaf}_g"), [f"parametrizations.{leaf}.original{n}" for n in (1, 0)]):
+            names = [f"{stem}.{part}".lstrip(".") for part in parts]
+            if all(name in spare for name in names):
+                axis = next((axis for axis, size in enumerate(spare[names[1]].shape) if size > 1), None)
+                pattern = Pattern.whole(Name.one_of([Name.key(name) for name in names]))
+                yield Rule(pattern, Name.key(key), ops=[WeightNorm(axis)])
+
+
 def with_suggestions(plan: Plan, adaptations: Adaptations) -> Plan:
     has_both = plan.counts["missing"] and plan.counts["unexpected"]
     if not (has_both or plan.counts["shape_mismatch"] or plan.source.quantized):
@@ -75,10 +92,11 @@ def with_suggestions(plan: Plan, adaptations: Adaptations) -> Plan:
         if _fitting(after) < _RELATED * _smaller_side(plan):
             break
         unlike = _unlike_pairs(plan, after) if is_same_code else {}
-        if not (chance := _paired_by_chance(after, unlike)):
+        drops = dict.fromkeys(_paired_by_chance(after, unlike), "it has the shape of a new layer, but another name")
+        drops |= dict.fromkeys(_displaced(plan, after) if is_same_code else (), "the model has it in another shape")
+        if not drops:
             return _with_marks(after, unlike.values(), first_line=max(plan.rules, default=0) + 1)
-        why = "it has the shape of a new layer, but another name"
-        plan = extended(plan, (Rule(Pattern.whole(Name.key(key)), ops=[Drop()], comment=why) for key in chance))
+        plan = extended(plan, (Rule(Pattern.whole(Name.key(key)), ops=[Drop()], comment=drops[key]) for key in drops))
     return plan
 
 
@@ -151,7 +169,16 @@ def _paired_by_chance(plan: Plan, unlike: dict[str, str]) -> list[str]:
         return []
     shapes, tensors = Counter(record.shape for record in plan.source.records.values()), plan.tensors(_NAMED)
     believed = {_layer(old) for old, new in unlike.items() if shapes[tensors[new].shape] == 1}
+    believed -= {_layer(old) for old, new in unlike.items() if is_in_head(old) and is_in_head(new)}
     return [old for old in unlike if _layer(old) not in believed]
+
+
+def _displaced(before: Plan, after: Plan) -> list[str]:
+    """Keys that only changed size, where one was cut up to fill the other's place too, as with fewer heads."""
+    own, now = before.origins(["shape_mismatch"]), after.origins(FITTING, ties=False)
+    keys, used = {sources: key for key, sources in own.items()}, set(now.values())
+    pairs = [(key, keys[now[key]]) for key in own if now.get(key) in keys and own[key] not in used]
+    return list(dict.fromkeys(key for pair in pairs for key in pair))
 
 
 def _with_marks(plan: Plan, keys: Iterable[str], first_line: int) -> Plan:
