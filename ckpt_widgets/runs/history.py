@@ -10,12 +10,13 @@ import pandas as pd
 
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.tasks import Progress
+from ckpt_widgets.core.wording import listed
 from ckpt_widgets.model.names.roles import BUFFER, roles_of
 from ckpt_widgets.model.templates import split_expert
 from ckpt_widgets.runs.flags import FLAGS, HAS_INF, flag_parts
 from ckpt_widgets.runs.losses import Losses, read_losses
 from ckpt_widgets.runs.measuring import GAP, INF, NAN, NORM, Part, UnreadableStepError, measure
-from ckpt_widgets.runs.moments import Faults, read_back
+from ckpt_widgets.runs.moments import Faults, other_networks, read_back
 from ckpt_widgets.runs.steps import Run, Step, skipping
 
 
@@ -139,6 +140,8 @@ def read_history(
     if last:
         parts, figures = _joined(last.parts, last.figures[:kept], parts, figures)
     opened.steps = steps
+    if others := other_networks(steps[-1].checkpoint):
+        opened.notes.append(f"Checked for NaN only, and not for jumps: {listed(others)}. group= follows one of those.")
     history = History(steps, opened.unit, parts, figures, read_losses(opened), opened.skipped, opened.notes)
     sound = next(iter(np.flatnonzero(history.flags.any(axis=1))), len(steps))
     read = {position: fault for position, fault in last.optimizer_faults.items() if position < kept} if last else {}

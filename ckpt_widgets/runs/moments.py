@@ -1,4 +1,4 @@
-"""NaN and infinity in an optimizer's state. A resumed run takes them along, however sound the weights are."""
+"""NaN and infinity in a step's other groups. A resumed run takes them along, however sound the weights are."""
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
@@ -25,6 +25,13 @@ def read_back(steps: Sequence[Step], known: Faults, executor: Executor | None) -
     return faults
 
 
+def other_networks(checkpoint: Checkpoint) -> list[str]:
+    """The groups such as an EMA or a discriminator, if the weights are the open one."""
+    groups, optimizers = checkpoint.contents.groups, optimizer_groups(checkpoint.contents)
+    names = [name for name, tensors in groups.items() if any(key.endswith(("weight", "kernel")) for key in tensors)]
+    return [name for name in names if checkpoint.group == next(iter(groups)) != name and name not in optimizers]
+
+
 def _fault(checkpoint: Checkpoint, executor: Executor | None) -> str:
     for name in (each for each in optimizer_groups(checkpoint.contents) if each != checkpoint.group):
         with suppress(CheckpointError):  # deleted meanwhile
@@ -35,4 +42,9 @@ def _fault(checkpoint: Checkpoint, executor: Executor | None) -> str:
                     owners = state.frame["parameter"][keys]
                     names = (key if owner == UNKNOWN else owner for key, owner in owners.items())
                     return f"the optimizer's state had {word} for {listed(dict.fromkeys(names))}"
+    for name in other_networks(checkpoint):
+        with suppress(CheckpointError):
+            parts, (figures,) = measure([checkpoint.groups[name]], executor)
+            if keys := [part.key for part, count in zip(parts, figures[:, NAN], strict=True) if count and part.shape]:
+                return f"{name} had NaN in {listed(dict.fromkeys(keys))}"
     return ""

@@ -3,13 +3,14 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ckpt_widgets.core.keys import natural_order
 from ckpt_widgets.formats.files.location import Location
 from ckpt_widgets.formats.folders import file_names
 
 _LABELS = {
-    "step": re.compile(r"(?i)(?:steps?|iter(?:ation)?s?|updates?|batch)[-_=. ]?([0-9]{1,15})"),
+    "step": re.compile(r"(?i)(?:steps?|iter(?:ation)?s?|updates?|batch|(?<![a-z])ba)[-_=. ]?([0-9]{1,15})"),
     "epoch": re.compile(r"(?i)(?:epochs?|(?<![a-z])ep?)[-_=. ]?([0-9]{1,15})"),
 }
 _STEP_WORD = r"(?:.*[-_.])?(?:checkpoint|ckpt|chkpt|snapshot)s?|model|weights|net"
@@ -17,6 +18,8 @@ _GENERIC_STEP = re.compile(rf"(?i)(?:{_STEP_WORD})[-_=. ]?#|#(?:\.|$)")
 _NUMBER = re.compile(r"[0-9]{1,15}")
 _METRIC = re.compile(r"(?i)-?[0-9]+\.[0-9]+(e-?[0-9]+)?|(?<![a-z])-?(nan|inf)(?![a-z])")
 _VERSION = re.compile(r"-v[0-9]+(?=\.ckpt$)")  # Lightning's mark on a step that is saved again
+_THOUSANDS = re.compile(r"(?i)([0-9]{1,9}(?:\.[0-9]{1,3})?)k(?![a-z])")
+_ONLY_RANK = re.compile(r"(?i)[-_]rank_?0+(?=\.[a-z]+$)")  # Composer marks its files so, whole as they are
 _UNFINISHED = re.compile(r"^(tmp|temp)[-_]|[._-](tmp|temp|part|partial|incomplete)$")
 _RUN_FOLDERS = ("checkpoints", "lightning_logs")
 
@@ -40,7 +43,8 @@ def find_series(folder: Location) -> Series | None:
     if "model_index.json" in names:  # a pipeline, whose text_encoder_2 is no step
         return None
     unfinished = [entry for name, entry in names.items() if _UNFINISHED.search(name) and _NUMBER.search(name)]
-    candidates = [entry for entry in names.values() if entry not in unfinished and _may_be_step(entry)]
+    has_ranks = any(file_names.is_certainly_a_rank(_ONLY_RANK.sub("", name)) for name in names)
+    candidates = [entry for entry in names.values() if entry not in unfinished and _may_be_step(entry, has_ranks)]
     if versions := [entry for entry in candidates if re.fullmatch(r"version_[0-9]+", entry.name)]:
         return next(filter(None, map(find_series, reversed(versions))), None)
     alike: dict[str, list[Location]] = defaultdict(list)
@@ -57,11 +61,16 @@ def find_series(folder: Location) -> Series | None:
         used = {entry.name for entry in best.entries.values()}
         best.unfinished = unfinished
         best.others = [entry for entry in candidates if entry.name not in used and _shows_weights(entry)]
+        best.others += [entry for name, entry in names.items() if "optim" in name.lower() and _is_run_state(name)]
     return best
 
 
-def _may_be_step(entry: Location) -> bool:
-    name = entry.name
+def _is_run_state(name: str) -> bool:
+    return file_names.is_run_state(name) and _is_weights_file(name)
+
+
+def _may_be_step(entry: Location, has_ranks: bool) -> bool:
+    name = entry.name if has_ranks else _ONLY_RANK.sub("", entry.name)
     if file_names.shard_of(name) or file_names.is_certainly_a_rank(name) or file_names.is_run_state(name):
         return False
     return _is_weights_file(name) or entry.is_folder()
@@ -81,7 +90,7 @@ def _shows_weights(entry: Location) -> bool:
 
 def _plain(name: str) -> str:
     """Without a metric's value, a version mark or the suffix, whose digits count nothing."""
-    name = _VERSION.sub("", name)
+    name = _THOUSANDS.sub(lambda match: str(round(float(match[1]) * 1000)), _VERSION.sub("", name))
     return _METRIC.sub("", name.rpartition(".")[0] if _is_weights_file(name) else name)
 
 
@@ -95,10 +104,19 @@ def _series(folder: Location, pattern: str, members: list[Location]) -> Series:
         if label.search(names[0])
     ]
     is_evident = bool(columns) or bool(_GENERIC_STEP.match(pattern))
+    if len(columns) == 2 and _starts_anew(steps := columns[0][1], epochs := columns[1][1]):
+        length, first = max(steps) + (min(steps) == 0), min(epochs)
+        columns = [("step", [(epoch - first) * length + step for step, epoch in zip(steps, epochs, strict=True)])]
     columns += [("step", list(map(int, column))) for column in zip(*map(_NUMBER.findall, names), strict=True)]
     unit, numbers = max(columns, key=lambda column: len(set(column[1])))
     entries = dict(zip(numbers, members, strict=True))
     return Series(folder, unit, dict(sorted(entries.items())), is_evident, [], [])
+
+
+def _starts_anew(steps: list[int], epochs: list[int]) -> bool:
+    """Whether steps are counted within each epoch, and the epochs alone do not tell the entries apart."""
+    pairs = sorted(set(zip(epochs, steps, strict=True)))
+    return len(set(epochs)) < len(pairs) and any(after[1] <= before[1] for before, after in pairwise(pairs))
 
 
 def _rank(series: Series) -> tuple[bool, bool, int]:

@@ -87,6 +87,10 @@ def test_what_is_no_fault_and_what_is():
         (["epoch=0-step=9-val_loss=0.52.ckpt", "epoch=1-step=18-val_loss=nan.ckpt"], [9, 18]),
         (["epoch=0-step=9.ckpt", "epoch=0-step=9-v1.ckpt", "epoch=1-step=18.ckpt"], [9, 18]),
         (["resnet50_ckpt_009.pth.tar", "resnet50_ckpt_100.pth.tar"], [9, 100]),
+        (["ckpt_500.pt", "ckpt_1k.pt", "ckpt_1.5k.pt"], [500, 1000, 1500]),
+        (["ep1-ba40-rank0.pt", "ep2-ba80-rank0.pt"], [40, 80]),
+        (["ep1-ba40-rank0.pt", "ep1-ba40-rank1.pt", "ep2-ba80-rank0.pt"], None),
+        (["epoch_1_iter_5.pt", "epoch_1_iter_9.pt", "epoch_2_iter_5.pt"], [5, 9, 14]),
         (["model_5.h5", "model_10.h5"], [5, 10]),
         (["checkpoints/global_step5/", "checkpoints/global_step40/", "runs/"], [5, 40]),
         (["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"], None),
@@ -285,3 +289,22 @@ def test_weights_that_fade_away_are_mentioned():
     _, doubt = cw.timeline(steps).attrs["verdict"]
     assert doubt.startswith("At step 3, most matrices have shrunk to under 2%")
     assert len(cw.timeline(steps[:3]).attrs["verdict"]) == 1
+
+
+def test_nan_in_another_network_makes_the_step_bad(tmp_path):
+    for step in range(4):
+        critic = {"fc.weight": torch.full((2, 2), torch.nan if step > 1 else 1.0)}
+        weights = {key: torch.from_numpy(values) for key, values in weights_at(step).items()}
+        torch.save({"model": weights, "critic": critic}, tmp_path / f"step_{step}.pt")
+    (tmp_path / "optimizer_3.pt").touch()
+    first, resume, unread, scope = cw.timeline(tmp_path).attrs["verdict"]
+    assert first == "The first bad step is 2: critic had NaN in fc.weight." and "resume from is 1" in resume
+    assert "optimizer_3.pt" in unread and "not for jumps: critic" in scope
+
+
+def test_a_codebooks_counts_and_a_table_of_bounds_are_sound():
+    bounds = np.array([1, np.inf], "f4")
+    steps = [weights_at(step) | {"cluster_size": np.full(8, 99.0 * step, "f4"), "high": bounds} for step in range(3)]
+    assert not flagged(cw.timeline(steps))
+    steps[2]["high"] = np.full(2, np.inf, "f4")
+    assert flagged(cw.timeline(steps))[-1] == [2, "high", "inf"]

@@ -26,7 +26,8 @@ _GAIN = re.compile(r"(?i)(?:norm[^.]*|(?:^|[._])ln(?:_?[0-9f]+|_[a-z]+)?)(?:\.[0
 _BUFFER = re.compile(
     r"(.*[._/])?((running|moving)_(mean|var|variance)|_mean|_variance|inv_freq|freqs(_cis|_cos|_sin)?|(cos|sin)_cached"
     r"|pe|ids|index|window|filters?|coords_table|slopes|float_tensor|weight_u|exp_avg(_sq)?|momentum_buffer"
-    r"|moment[12](_0)?|square_avg|step|(input|k|v|kv)_scale|zero_point)"
+    r"|moment[12](_0)?|square_avg|step|(input|k|v|kv)_scale|zero_point"
+    r"|cluster_(size|usage)|embed_(avg|sum)|ema_w)"
 )
 _UPDATE = re.compile(r"(.*[._/])?(lora[._](b|up|embedding_a))([._/].*)?")
 _MAY_STAY_ZERO = re.compile(r"token_type|(cls|mask|dist|register)_tokens?|pos(ition|itional)?_?(emb|bias|enc)|rel_pos")
