@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+# The only ones that a defaultdict keeps as its factory. A pickle of protocol 2 calls int "long".
+FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (list, dict, set, int, float, str)} | {"long": int}
+
 
 @dataclass(frozen=True)
 class Global:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.formats.files.windows import Latin1Text, Window
-from ckpt_widgets.formats.inert import Inert
+from ckpt_widgets.formats.inert import FACTORIES, Inert
 from ckpt_widgets.formats.live_models import has_variables, variables_of
 
 Path = tuple[Any, ...]  # dict keys and list positions, outermost first
@@ -80,6 +80,8 @@ class Nesting:
         if isinstance(node, Mapping):
             kind = next((kind for kind in (OrderedDict, Counter) if isinstance(node, kind)), dict)
             mapping = kind({name: self._plain(item, done) for name, item in node.items()})
+            if isinstance(node, defaultdict) and node.default_factory in FACTORIES.values():
+                return defaultdict(node.default_factory, mapping)
             if kind is OrderedDict and hasattr(node, "_metadata"):
                 vars(mapping)["_metadata"] = self._plain(node._metadata, done)
             return mapping

@@ -76,11 +76,14 @@ def parameter_keys(saved: Mapping[str, Any], contents: Contents, order: Sequence
             recorded |= dict(zip(group["params"], map(str, names), strict=True))
     if recorded:
         return recorded
-    candidates, is_ordered = _candidates(contents, order)
+    networks, is_ordered = _networks(contents, order)
+    candidates = _joined(networks)
     known = set(candidates.values())
     slots = [
         {index: _shape_of(_records(saved["state"].get(index)), known) for index in each["params"]} for each in groups
     ]
+    if len(networks) > 1:
+        candidates = _trained_network(slots, networks, contents) or candidates
     found = _match_in_order(slots, candidates) if is_ordered else _match_by_layer(slots, candidates)
     return {index: found.get(index, UNKNOWN) for group in slots for index in group}
 
@@ -102,26 +105,44 @@ def _records(state: Any) -> dict[Any, TensorRecord]:
     return {name: value for name, value in items if isinstance(value, TensorRecord)}
 
 
-def _candidates(contents: Contents, order: Sequence[str] | None) -> tuple[_Shapes, bool]:
-    """The tensors that may be parameters, and whether they are in the model's order."""
+def _networks(contents: Contents, order: Sequence[str] | None) -> tuple[list[_Shapes], bool]:
+    """The tensors that may be parameters, for each group, and whether they are in the model's order."""
     main, weights = next(iter(contents.groups.items()))
     if is_optimizer_state(weights, main):
-        return {}, False
+        return [], False
     # safetensors sorts its keys.
     is_sorted = contents.nesting is None and any(entry.format == "safetensors" for entry in contents.files)
     if order is None and is_sorted and "transformers" in sys.modules:
         order = order_in_library(contents)
     if order is not None:
-        return {key: weights[key].shape for key in order if key in weights}, True
-    tensors = dict(weights)
+        return [{key: weights[key].shape for key in order if key in weights}], True
+    networks = [weights]
     for name, others in list(contents.groups.items())[1:]:  # a discriminator, or a loss with weights of its own
         if not _COPY_GROUP.search(name) and not is_optimizer_state(others, name):
-            tensors |= {f"{name}.{key}": record for key, record in others.items() if key.endswith(("weight", "bias"))}
-    tied = shared_storage(tensors)
-    trainable = (key for key, record in tensors.items() if is_floating(record.dtype) or "complex" in record.dtype)
-    return {
-        key: tensors[key].shape for key in trainable if key not in tied and not key.endswith(_BUFFERS)
-    }, not is_sorted
+            networks.append({f"{name}.{key}": each for key, each in others.items() if key.endswith(("weight", "bias"))})
+    tied = shared_storage(_joined(networks))
+    shapes = [
+        {key: record.shape for key, record in network.items() if key not in tied and _is_trainable(key, record)}
+        for network in networks
+    ]
+    return shapes, not is_sorted
+
+
+def _joined(networks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    return {key: value for network in networks for key, value in network.items()}
+
+
+def _is_trainable(key: str, record: TensorRecord) -> bool:
+    return (is_floating(record.dtype) or "complex" in record.dtype) and not key.endswith(_BUFFERS)
+
+
+def _trained_network(slots: list[dict[Any, Shape | None]], networks: list[_Shapes], contents: Contents) -> _Shapes:
+    """The one network of which an optimizer has every parameter, if there is one. A teacher's copy is no rival."""
+    shapes = Counter(shape for group in slots for shape in group.values())
+    fitting = [network for network in networks if Counter(network.values()) == shapes]
+    if fitting and fitting[0] is networks[0] and len(optimizer_groups(contents)) == 1:
+        fitting = [networks[0], *(each for each in fitting[1:] if not all(map(str.endswith, each, networks[0])))]
+    return fitting[0] if len(fitting) == 1 else {}
 
 
 def _shape_of(state: Mapping[Any, TensorRecord], known: set[Shape]) -> Shape | None:
@@ -214,7 +235,7 @@ def _names_from_keys(tensors: Tensors, contents: Contents) -> dict[str, str]:
             names[key] = name
         elif match := NUMBERED_ENTRY.fullmatch(key):
             owners[match["owner"]][match["index"]][key] = record
-    candidates = _candidates(contents, None)[0] if owners else {}
+    candidates = _joined(_networks(contents, None)[0]) if owners else {}
     known = set(candidates.values())
     for states in owners.values():
         # Nothing says how the parameters were grouped, so their order proves nothing.

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -305,3 +306,22 @@ def test_trainer_resumes_a_llama_as_the_same_model_with_fused_layers(tmp_path, i
     report = export(tmp_path / "llama/checkpoint-3", tmp_path / "checkpoint-3", rules + turn, target)
     assert {path.name for path in report.files} == {path.name for path in (tmp_path / "llama/checkpoint-3").iterdir()}
     assert train(phi(), "phi", report.path) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_defaultdict_keeps_its_factory(tmp_path):
+    source = trained(Apart()).save(tmp_path / "a.pt", history=defaultdict(list, loss=[0.5]), seen=defaultdict(int))
+    loaded = torch.load(export(source, tmp_path / "b.pt").path, weights_only=False)
+    assert (loaded["history"]["loss"], loaded["history"]["new"], loaded["seen"]["new"]) == ([0.5], [], 0)
+
+
+@pytest.mark.parametrize("peer", ["teacher", "critic"])
+def test_another_network_in_the_file_leaves_the_optimizer_known(tmp_path, peer):
+    run, critic = trained(Apart()), Run(nn.Sequential(nn.Linear(4, 4)).double())
+    critic.model(BATCHES[0]).sum().backward()
+    critic.optimizer.step()
+    others = {
+        "teacher": {"teacher": copy.deepcopy(run.model).state_dict()},
+        "critic": {"critic": critic.model.state_dict(), "optimizer_d": critic.optimizer.state_dict()},
+    }
+    export(run.save(tmp_path / "a.pt", **others[peer]), tmp_path / "b.pt")
+    assert Run(Fused()).resume(tmp_path / "b.pt").train(BATCHES[3:]) == pytest.approx(run.train(BATCHES[3:]), rel=1e-7)

@@ -126,3 +126,10 @@ def test_an_axis_that_two_mesh_dimensions_cut_is_joined_in_their_order(tmp_path)
         finally:
             dist.destroy_process_group()
     assert_holds(cw.Checkpoint(tmp_path), whole)
+
+
+def test_rank_files_of_two_steps_are_refused(tmp_path):
+    for rank, step in enumerate((200, 100)):
+        torch.save({"model": {"fc.weight": torch.ones(2, 2)}, "step": step}, tmp_path / f"rank{rank}.pt")
+    with pytest.raises(cw.CheckpointError, match=r"not from one save: rank0.pt has step 200, rank1.pt has step 100"):
+        cw.Checkpoint(tmp_path, join=0)

@@ -156,7 +156,7 @@ def _successor(old: Any, *, is_last: bool) -> dict[Any, Any]:
     """The container for a renamed one. It takes over what that holds beside its tensors."""
     if not (is_last and isinstance(old, dict)):
         return {}
-    new = type(old)(old)
+    new = old.copy()
     if hasattr(old, "_metadata"):
         vars(new)["_metadata"] = old._metadata
     old.clear()

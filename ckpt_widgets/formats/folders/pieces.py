@@ -10,7 +10,7 @@ from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.core.wording import counted, listed
 from ckpt_widgets.formats.contents import Contents, Piece
 from ckpt_widgets.formats.folders import file_names
-from ckpt_widgets.formats.folders.ranks import replicated
+from ckpt_widgets.formats.folders.ranks import check_same_step, replicated
 from ckpt_widgets.formats.readers.chunked import tile
 
 _Held = list[tuple[TensorRecord, Piece]]
@@ -31,6 +31,7 @@ def join_recorded(parts: Sequence[Contents], folder: str) -> Contents:
     names = [part.files[0].file for part in parts]
     if lacking := file_names.missing_piece_file(names):
         raise CheckpointError(f"{folder} lacks {lacking}. Get the files of all ranks, then open it again.")
+    check_same_step(parts, folder)
     whole = Contents({}, dict(parts[0].meta), name=folder, modified=max(part.modified for part in parts))
     whole.meta.pop("DCP_SHARDING_INFO", None)
     held: dict[tuple[str, str], list[TensorRecord]] = defaultdict(list)

@@ -17,6 +17,8 @@ from ckpt_widgets.formats.folders import file_names
 
 Join = int | Mapping[str, int | None]
 
+_STEP_ENTRIES = ("step", "global_step", "global_steps", "iteration", "iter_num", "epoch")
+
 
 def shared_keys(parts: Sequence[Contents]) -> list[str]:
     seen: set[str] = set()
@@ -38,9 +40,19 @@ def refusal(parts: Sequence[Contents], folder: str) -> CheckpointError:
     )
 
 
+def check_same_step(parts: Sequence[Contents], folder: str) -> None:
+    """A run that is killed while it saves leaves some ranks' files from the step before."""
+    for name in _STEP_ENTRIES:
+        stated = {str(part.meta[name]): part.files[0].file for part in parts if type(part.meta.get(name)) in (int, str)}
+        if len(stated) > 1:
+            files = listed(f"{file} has {name} {value}" for value, file in stated.items())
+            raise CheckpointError(f"The rank files of {folder} are not from one save: {files}. Use a whole step.")
+
+
 def join_pieces(parts: Sequence[Contents], join: Join, folder: str) -> Contents:
     if (gap := file_names.missing_rank([part.files[0].file for part in parts])) is not None:
         raise CheckpointError(f"{folder} lacks the piece of rank {gap}. Get it, then join the pieces.")
+    check_same_step(parts, folder)
     pieces: dict[str, dict[str, TensorRecord]] = {}
     for part in parts:
         for key, record in part.weights.items():

@@ -14,6 +14,7 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
 from ckpt_widgets.formats.files.location import Location
+from ckpt_widgets.formats.folders.ranks import check_same_step
 from ckpt_widgets.formats.folders.shards import index_files
 from ckpt_widgets.formats.inert import Inert
 
@@ -51,6 +52,7 @@ def open_step(folder: Location, names: Sequence[str]) -> Contents:
             f"{folder} is a step of DeepSpeed ZeRO, whose float32 weights are in the optimizer files of its ranks, "
             f"but {cause}. Get the files of all ranks, or try the zero_to_fp32.py that was saved with it."
         ) from error
+    check_same_step([parts[name] for name in model_names], str(folder))
     whole = Contents({MAIN_GROUP: tensors}, parts[model_names[0]].meta, name=str(folder))
     if WHOLE_MODEL_FILE in parts:
         whole.groups["module"] = parts[WHOLE_MODEL_FILE].weights

@@ -1,13 +1,13 @@
 """Stand-ins for the standard library's calls, and which globals a checkpoint usually names."""
 
 import re
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from ckpt_widgets.core.dtypes import ITEMSIZE
 from ckpt_widgets.core.wording import listed
-from ckpt_widgets.formats.inert import Inert
+from ckpt_widgets.formats.inert import FACTORIES, Global, Inert
 from ckpt_widgets.formats.pickles.machine import Builder, hashable
 
 _USUAL_MODULES = ("torch.nn.modules.", "torch.jit._pickle.", "numpy.dtypes.", "__torch__.", "pathlib.")
@@ -22,6 +22,12 @@ _USUAL_NAMES = {
 
 def _mapping(pairs: Any) -> dict[Any, Any]:
     return {hashable(key): value for key, value in (pairs.items() if isinstance(pairs, dict) else pairs)}
+
+
+def _defaultdict(factory: Any = None) -> dict[Any, Any]:
+    """It keeps its factory only where that is a plain type."""
+    is_plain = isinstance(factory, Global) and factory.module == "builtins" and factory.name in FACTORIES
+    return defaultdict(FACTORIES[factory.name]) if is_plain else {}
 
 
 def _encode(text: Any, encoding: str = "latin1") -> Any:
@@ -44,7 +50,7 @@ def _reconstructed(cls: Any, _base: Any, state: Any) -> Inert:
 BUILDERS: dict[str, Builder] = {
     "collections.OrderedDict": lambda pairs=(): OrderedDict(_mapping(pairs)) if pairs else OrderedDict(),
     "collections.Counter": lambda pairs=(): Counter(_mapping(pairs)),
-    "collections.defaultdict": lambda *factory: {},
+    "collections.defaultdict": _defaultdict,
     "builtins.set": _set,
     "builtins.frozenset": _set,
     "builtins.bytes": _bytes,

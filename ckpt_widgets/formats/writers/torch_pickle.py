@@ -5,7 +5,7 @@ Tensors and plain containers take only the few opcodes that `torch.load(weights_
 
 import pickle
 import struct
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from math import prod
@@ -16,7 +16,7 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.strides import Shape, contiguous_strides
 from ckpt_widgets.formats.files.windows import Latin1Text, Window
-from ckpt_widgets.formats.inert import Global, Inert
+from ckpt_widgets.formats.inert import FACTORIES, Global, Inert
 from ckpt_widgets.formats.pickles.tensors import STORAGE_DTYPES, Storage
 from ckpt_widgets.formats.writers.opcodes import push_global, push_plain, push_text
 
@@ -60,6 +60,8 @@ class _Speller:
             self._remember(node)
         elif type(node) is Counter:
             self.add(Inert(Global("collections", "Counter"), (dict(node),)))
+        elif type(node) is defaultdict and (factory := node.default_factory) and factory in FACTORIES.values():
+            self.add(Inert(Global("collections", "defaultdict"), (Global("builtins", factory.__name__),), items=node))
         elif type(node) is set:
             self.add(Inert(Global("builtins", "set"), (sorted(node, key=repr),)))
         elif isinstance(node, Global):
