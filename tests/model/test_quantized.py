@@ -231,3 +231,10 @@ def test_packed_integers_follow_their_g_idx():
     parts = {"packed": pack_columns(integers + 8, 4), "scale": scales, "g_idx": groups, "shape": torch.tensor([4, 64])}
     checkpoint = cw.Checkpoint({f"fc.weight_{name}": each for name, each in parts.items()})
     assert torch.equal(values_of(checkpoint, "fc.weight_packed"), integers * scales[:, groups])
+
+
+@pytest.mark.parametrize("scale", [{"fc.weight_scale": 0.01}, {"fc.quant.delta": torch.ones(1)}])
+def test_a_scale_in_a_plain_number_or_a_child_module_stops_a_cast(scale):
+    converter = cw.Converter({"fc.weight": torch.ones(4, 8).to(torch.float8_e4m3fn)} | scale)
+    with pytest.warns(cw.CheckpointWarning, match="were not cast"):
+        assert converter.state_dict(dtype="bfloat16")["fc.weight"].dtype == torch.float8_e4m3fn

@@ -207,3 +207,20 @@ def test_layers_that_transformers_renames_as_it_loads_them_are_named(tmp_path):
         cw.Converter(tmp_path / "vit", rules="^ | quantize int8").export(tmp_path / "from the folder")
     report = cw.Converter(model, rules="^ | quantize int8").export(tmp_path / "from the model")
     assert not any("other names" in note for note in report.notes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "loads"), [("falcon", False), ("llama", True)])
+def test_a_model_that_cannot_load_packed_layers_is_named(tmp_path, family, loads):
+    import transformers
+
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, vocab_size=9, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "plain")
+    with warnings.catch_warnings(record=True):
+        report = cw.Converter(tmp_path / "plain", rules="^ | quantize int4").export(tmp_path / "packed")
+    assert any("cannot load packed" in alarm for alarm in report.notes) != loads
+
+
+def test_diffusers_is_known_not_to_load_the_layout():
+    assert "diffusers does not load" in loading_limit({}, Config({"_diffusers_version": "1"}))

@@ -58,6 +58,7 @@ _LIKE_A_SCALE = re.compile(
 _A_HELPER = re.compile(r"scale|zero|absmax|codebook|g_idx|lut$", re.IGNORECASE)
 _LIKE_A_WEIGHT = re.compile(r"weight|kernel|codes|^w(_|$)", re.IGNORECASE)
 _NO_WEIGHT = re.compile(r"mask|ind(ex|ices)|ids?$|idx|bias|position|state|count|shape", re.IGNORECASE)
+_SCALE_ENTRIES = ("scale", "scales", "scale_inv", "scale_weight", "scaling_factor", "w_scale", "amax", "absmax")
 _MOST_IN_A_LAYER = 8
 _WEIGHT_ENDINGS = ("weight", "kernel", "quantized", "weight_quant")
 _PACKED_NAMES = ("qweight", "weight_packed")
@@ -181,9 +182,10 @@ def _unknown_packing(layer: Layer, siblings: _Siblings) -> Quantized | None:
     if not helpers and layer.leaf in ("weight", "kernel") and layer.module:  # a plain layer has a bias and no more
         helpers = _wide(beside, layer) or _scales_elsewhere(layer, siblings)
     is_declared = layer.leaf in _PACKED_NAMES or (layer.settings.method and len(record.shape) > 1)
-    if not helpers and not is_declared:
+    stated = _scales_in_meta(layer) if is_named_weight else []
+    if not helpers and not is_declared and not stated:
         return None
-    cause = f"no known scheme has {record.dtype} values with {listed(helpers) or 'no scales'}"
+    cause = f"no known scheme has {record.dtype} values with {listed([*helpers, *stated]) or 'no scales'}"
     return _refused(layer.key, Quantized("packed", helpers, None, plain_key=layer.key), cause)
 
 
@@ -202,7 +204,14 @@ def _scales_elsewhere(layer: Layer, siblings: _Siblings) -> dict[str, str]:
     found = {name: key for name, key in after.items() if "." not in name and _may_scale(layer.tensors[key], layer)}
     found |= {name: key for name, key in under.items() if layer.tensors[key].numel == 1}
     children = {name: key for name, key in after.items() if key.startswith(layer.prefix)}
+    found |= {name: key for name, key in _scale_like(children).items() if _may_scale(layer.tensors[key], layer)}
     return found | {name: key for name, key in (children | under).items() if _A_HELPER.search(name.rpartition(".")[2])}
+
+
+def _scales_in_meta(layer: Layer) -> list[str]:
+    """A scale may be saved as a plain number, beside the weight's key."""
+    names = (stem + ending for stem in (f"{layer.key}_", f"{layer.key}.", layer.prefix) for ending in _SCALE_ENTRIES)
+    return [name for name in names if layer.module and name in layer.settings.meta]
 
 
 def _may_scale(record: TensorRecord, layer: Layer) -> bool:

@@ -57,6 +57,8 @@ def quantization_config(tensors: Mapping[str, TensorRecord]) -> dict[str, Any] |
 
 def loading_limit(tensors: Mapping[str, TensorRecord], config: Config) -> str:
     """Why transformers may not load this quantized model, if it may not."""
+    if config.is_diffusers:
+        return "diffusers does not load the compressed-tensors layout. Dequantize the folder for it."
     return _about_experts(tensors) or _about_names(tensors, config)
 
 
@@ -68,11 +70,25 @@ def _about_names(tensors: Mapping[str, TensorRecord], config: Config) -> str:
     layers = dict(model.named_modules())
     strays = [name for key in encoded if (name := split_leaf(key)[0]) not in layers and split_expert(key)[1] is None]
     if not strays:
-        return ""
+        return _about_packed(model, tensors)
     return (
         f"{config.architectures[0]} has other names in memory for {listed(strays)}, so transformers would load wrong "
         "values there. For transformers, quantize the loaded model instead: Converter(model, rules=...)."
     )
+
+
+def _about_packed(model: Any, tensors: Mapping[str, TensorRecord]) -> str:
+    """A packed layer has no `weight`, which some models' code asks for as they load."""
+    layers = dict(model.named_modules())
+    for name in (split_leaf(key)[0] for key in tensors if key.endswith(".weight_packed")):
+        if hasattr(layers.get(name), "weight"):
+            del layers[name].weight
+    try:
+        model.initialize_weights()
+    except Exception as error:
+        if isinstance(error, AttributeError) and "attribute 'weight'" in str(error):
+            return f"{type(model).__name__} cannot load packed int4 layers. For transformers, use int8 or float8."
+    return ""
 
 
 def _about_experts(tensors: Mapping[str, TensorRecord]) -> str:
