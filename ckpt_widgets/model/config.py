@@ -15,7 +15,14 @@ LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 VOCABULARY = ("vocab_size",)
 EXPERTS = ("expert_num", "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", "n_experts")
 
-_LANGUAGE_MODELS = ("LMHeadModel", "DoubleHeadsModel", "ForCausalLM", "ForConditionalGeneration", "ForMaskedLM")
+_LANGUAGE_MODELS = (
+    "LMHeadModel",
+    "DoubleHeadsModel",
+    "ForCausalLM",
+    "ForConditionalGeneration",
+    "ForMaskedLM",
+    "MTModel",
+)
 
 
 class Model(Protocol):

@@ -76,9 +76,13 @@ def head_name(keys: Container[str]) -> str:
     return next((head for sibling, head in _HEAD_BY_SIBLING.items() if sibling in keys), "lm_head.weight")
 
 
+def is_word_embedding(key: str) -> bool:
+    return ("emb" in key or "wte" in key or "shared." in key) and _EMBEDDING.search(key) is not None
+
+
 def embedding_of(records: Mapping[str, TensorRecord]) -> str | None:
     """The word embedding, where it is plain which that is."""
-    found = [key for key in records if ("emb" in key or "wte" in key or "shared." in key) and _EMBEDDING.search(key)]
+    found = list(filter(is_word_embedding, records))
     if len({records[key].identity or key for key in found}) > 1:
         found = [key for key in found if "shared" in key] or [key for key in found if "decoder" in key]
         return found[0] if len(found) == 1 else None

@@ -251,3 +251,12 @@ def test_a_nested_file_is_kept_unless_it_is_written_whole(tmp_path, whole):
     export(path, path, "fc -> head", overwrite=True, whole=whole)
     assert torch.load(path if whole else tmp_path / "run.pt.replaced")["epoch"] == 9
     assert len(names_in(tmp_path)) == (1 if whole else 2)
+
+
+@pytest.mark.parametrize("is_scripted", [False, True])
+def test_a_file_with_the_models_code_is_kept(tmp_path, is_scripted):
+    model, path = torch.nn.Sequential(torch.nn.Linear(2, 2)), tmp_path / "model.pt"
+    torch.jit.script(model).save(path) if is_scripted else torch.save(model, path)
+    before = path.read_bytes()
+    export(path, path, overwrite=True)
+    assert [file.read_bytes() for file in tmp_path.glob("*.replaced")] == [before]

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ckpt_widgets as cw
@@ -299,3 +299,86 @@ def test_the_table_that_peft_saves_beside_an_embeddings_factors_is_not_summed(tm
     adapters = [tmp_path / "one", tmp_path / "one", trained(model, lora())]
     cw.Adapter.combine(adapters, [3, -2, 0]).export(tmp_path / "sum")
     assert_same_outputs(logits_with(model, tmp_path / "sum"), adapted(TOKENS).logits)
+
+
+def test_the_original_unets_names_merge_where_diffusers_puts_them(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    from diffusers.loaders import StableDiffusionXLLoraLoaderMixin as Loader
+
+    blocks = {
+        "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D"],
+        "up_block_types": ["CrossAttnUpBlock2D", "UpBlock2D"],
+    }
+    sizes = {"block_out_channels": [8, 8], "cross_attention_dim": 8, "attention_head_dim": 2, "norm_num_groups": 2}
+    unet = diffusers.UNet2DConditionModel(**blocks, **sizes)
+    windows = dict.fromkeys(["input_blocks_2_0_in_layers_2", "input_blocks_3_0_op", "output_blocks_2_2_conv"], (3, 3))
+    windows |= {"middle_block_2_out_layers_3": (3, 3), "middle_block_1_transformer_blocks_0_attn1_to_q": ()}
+    windows |= {f"{block}_1_transformer_blocks_0_attn2_to_v": () for block in ("input_blocks_5", "output_blocks_1")}
+    tensors = {}
+    for name, window in windows.items():
+        tensors[f"lora_unet_{name}.lora_down.weight"] = torch.randn(2, 8, *window)
+        tensors[f"lora_unet_{name}.lora_up.weight"] = torch.randn(8, 2, *[1] * len(window))
+        tensors[f"lora_unet_{name}.alpha"] = torch.tensor(1.0)
+    merged = cw.Converter(unet, adapter=tensors).state_dict()
+    Loader.load_lora_into_unet(*Loader.lora_state_dict(dict(tensors), unet_config=unet.config), unet)
+    unet.fuse_lora()
+    unet.unload_lora()
+    assert_same(merged, unet.state_dict())
+
+
+def test_kohyas_text_encoder_merges_without_the_towers_prefix():
+    name, base = (
+        "lora_te_text_model_encoder_layers_0_fc",
+        {"text_encoder.encoder.layers.0.fc.weight": torch.zeros(3, 2)},
+    )
+    factors = {"lora_down.weight": torch.ones(1, 2), "lora_up.weight": torch.ones(3, 1), "alpha": torch.tensor(2.0)}
+    merged = cw.Converter(base, adapter={f"{name}.{role}": each for role, each in factors.items()}).state_dict()
+    assert_same(merged, {key: each + 2 for key, each in base.items()})
+
+
+def test_the_norms_that_lycoris_trains_merge(tmp_path):
+    lycoris = pytest.importorskip("lycoris")
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+    tuned = copy.deepcopy(model)
+    network = lycoris.create_lycoris(tuned, 1.0, 2, 3, algo="lora", train_norm=True)
+    network.apply_to()
+    for parameter in network.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    network.save_weights(str(path := tmp_path / "a.safetensors"), torch.float32, {})
+    assert any(key.endswith("w_norm") for key in load_file(path))
+    model.load_state_dict(cw.Converter(model, adapter=path).state_dict())
+    assert_same_outputs(model(rows := torch.randn(3, 8)), tuned(rows))
+
+
+@pytest.mark.parametrize(
+    ("path", "has_dora", "words"),
+    [
+        ("unet.mid_block.to_q", True, "ignores the dora_scale"),
+        ("transformer.blocks.0.to_q", False, "may not load"),
+        ("text_encoder.encoder.layers.0.self_attn.q_proj", False, "has no out_proj"),
+    ],
+)
+def test_what_diffusers_gets_wrong_in_a_kohya_file_is_named(tmp_path, path, has_dora, words):
+    tensors = {f"{path}.lora_A.weight": torch.ones(1, 2), f"{path}.lora_B.weight": torch.ones(2, 1)}
+    tensors |= {f"{path}.lora_magnitude_vector": torch.ones(2)} if has_dora else {}
+    with pytest.warns(cw.CheckpointWarning, match=words):
+        cw.Adapter(tensors, scale=1).export(tmp_path / "a.safetensors", "kohya")
+
+
+def test_an_adapter_that_replaces_its_own_file_keeps_it(tmp_path):
+    trained(causal("llama"), lora()).save_pretrained(tmp_path)
+    before = (tmp_path / "adapter_model.safetensors").read_bytes()
+    cw.Adapter(tmp_path).resize(1).export(tmp_path, overwrite=True)
+    assert before in [file.read_bytes() for file in tmp_path.glob("*.replaced")]
+    assert set(cw.Adapter(tmp_path).modules["rank"]) == {1}
+
+
+def test_a_merge_takes_the_modules_that_sentence_transformers_trained(tmp_path):
+    for folder in ("base", "adapter"):
+        (tmp_path / folder / "2_Dense").mkdir(parents=True)
+        (tmp_path / folder / "modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}]')
+        save_file({"linear.weight": torch.randn(2, 2)}, tmp_path / folder / "2_Dense/model.safetensors")
+    (model := causal("llama")).save_pretrained(tmp_path / "base")
+    trained(model, lora()).save_pretrained(tmp_path / "adapter")
+    cw.Converter(tmp_path / "base", adapter=tmp_path / "adapter").export(tmp_path / "merged")
+    assert_same(*(load_file(tmp_path / each / "2_Dense/model.safetensors") for each in ("merged", "adapter")))

@@ -19,7 +19,7 @@ from ckpt_widgets.export.request import Output
 from ckpt_widgets.formats.files.location import LocalPath, Location
 from ckpt_widgets.formats.folders.file_names import promises_weights
 from ckpt_widgets.formats.folders.sidecars import read_json
-from ckpt_widgets.model.folders import PLAIN, families, folder_of, kind_of_folder
+from ckpt_widgets.model.folders import PLAIN, families, folder_of, kind_of_folder, modules_of, sentence_transformers
 from ckpt_widgets.model.folders.kind import ModelFolder
 from ckpt_widgets.model.ties import differ
 
@@ -86,10 +86,15 @@ def enter_files(source: Side, ledger: Ledger) -> None:
 def gather(sides: Sequence[Side], output: Output, ledger: Ledger, *, is_pipeline: bool) -> None:
     """Each family of files comes whole from the first side that has it: half of two tokenizers would be neither."""
     winners: dict[str, Side] = {}
+    # sentence-transformers trains the modules after the transformer along with its adapter.
+    trained = {module for side in sides if side.role == "adapter" for module in modules_of(side.folder) - {side.home}}
+    trained |= set(sentence_transformers.OWN_FILES if trained else ())
     for side in sides:
         for name in side.names:
             family = families.family_of(name) or (name.partition("/")[0] if is_pipeline else name)
-            if side.role == "adapter" and family not in _FROM_ADAPTERS:
+            if (module := name.partition("/")[0]) in trained:
+                family = module
+            elif side.role == "adapter" and family not in _FROM_ADAPTERS:
                 continue
             winner = winners.setdefault(name if family == families.CODE else family, side)
             if name not in output.files and (winner is side or _completes(name, winner)):

@@ -16,6 +16,7 @@ from ckpt_widgets.model.config_fit.check import mismatches
 from ckpt_widgets.model.config_fit.edit import ConfigEdit
 from ckpt_widgets.model.config_fit.fields import sections, shapes_of
 from ckpt_widgets.model.folders.kind import FolderKind, ModelFolder
+from ckpt_widgets.model.library import as_loaded
 from ckpt_widgets.model.quantization.binding import bind_quantized
 from ckpt_widgets.model.quantization.plain import leaving_out, plain_config
 from ckpt_widgets.model.quantization.writing.config import quantization_config
@@ -95,7 +96,7 @@ def _has_merge_untied(request: Request) -> bool:
     return Config(ModelFolder(request.source.contents.folder).json(CONFIG_FILE)).ties_embeddings is not False
 
 
-def report_config(part: Part, edit: ConfigEdit, ledger: Ledger) -> None:
+def report_config(part: Part, edit: ConfigEdit, ledger: Ledger, *, is_merge: bool) -> None:
     """Say what was set, what may be stale, and what contradicts the weights for certain."""
     file = part.file(part.kind.config_file)
     changed = {name: value for name, value in edit.changed.items() if not name.endswith(_DTYPE_FIELDS)}
@@ -116,6 +117,12 @@ def report_config(part: Part, edit: ConfigEdit, ledger: Ledger) -> None:
     for mismatch in mismatches(edit.values, part.tensors, shapes) if edit.values else ():
         if mismatch.field not in doubted:
             ledger.warn(f'{file} is stale. {mismatch.message} Set it with config={{"{prefix}{mismatch.field}": ...}}.')
+    loaded = as_loaded(Config(edit.values), part.tensors) if is_merge and "architectures" in edit.changed else None
+    if loaded and (absent := loaded.absent()):
+        ledger.warn(
+            f"{edit.values['architectures'][0]} has {listed(absent)}, which neither the base nor the adapter holds, "
+            "so a loader would make them up. Training did so too: add their module to modules_to_save."
+        )
     is_explained = edit.stale or edit.changed.keys() & {"architectures", "tie_word_embeddings"}
     if (
         part.kind.config_file == CONFIG_FILE

@@ -200,7 +200,7 @@ class FolderPlanner:
         edit.override(overrides)
         if overrides.get("tie_word_embeddings") is False:
             fitted = replace(fitted, tensors=untied_tensors(fitted.tensors, edit.values))
-        report_config(fitted, edit, ledger)
+        report_config(fitted, edit, ledger, is_merge=request.adapter is not None)
         self._store(name, edit)
         if request.has_ops and quantization_config(part.tensors):
             unsaid = f"There is no {name} to say how the weights were quantized, so transformers cannot load them."

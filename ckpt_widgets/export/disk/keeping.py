@@ -21,6 +21,7 @@ from ckpt_widgets.formats.folders import file_names
 from ckpt_widgets.formats.folders.sidecars import read_json
 from ckpt_widgets.formats.grouping import part_ema
 from ckpt_widgets.formats.single_file import index_file
+from ckpt_widgets.formats.tree import is_module
 
 _SHORTEST_CHECKPOINT = 8  # bytes: no format fits even its header in fewer
 _ROUTINE_FIELDS = {"dtype", "torch_dtype", "transformers_version", "_diffusers_version", "_name_or_path"}
@@ -94,8 +95,10 @@ class Replacement:
             old = index_file(Probe(LocalPath(file)))
         except CheckpointError:
             return "could not be read"
-        if old.problems and not request.whole:
+        if (old.problems and not request.whole) or _holds_code(old):
             return "holds more than plain tensors"
+        if request.keeps_source and request.source is not None and _was_opened(file, request.source.contents):
+            return "is the one that the new one was made from"
         if groups := self._lost_groups(old, request):
             return f"also holds {listed(groups)}"
         if is_source and request.source is not None:
@@ -137,6 +140,16 @@ def _reduced(request: Request, ledger: Ledger) -> Tensors:
     whole = {each for key, origins in conversion.sources.items() if key not in keys for each in origins}
     parts = {each for key in keys for each in conversion.sources.get(key, (key,))} - whole
     return {key: source.records[key] for key in parts if key in source.records}
+
+
+def _holds_code(old: Contents) -> bool:
+    """A pickled or scripted module comes out as its weights alone."""
+    return old.has_code or (old.nesting is not None and is_module(old.nesting.root))
+
+
+def _was_opened(file: Path, source: Contents) -> bool:
+    places = (os.path.join(str(source.folder), entry.file) for entry in source.files)
+    return os.path.realpath(file) in map(os.path.realpath, places)
 
 
 def _beside_weights(old: Contents, request: Request) -> list[str]:

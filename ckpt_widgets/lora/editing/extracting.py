@@ -1,6 +1,8 @@
 """The adapter that comes nearest to the difference between a tuned model and its base."""
 
+import re
 from math import isfinite
+from typing import Any
 
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.dtypes import is_floating
@@ -8,7 +10,7 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
 from ckpt_widgets.lora.editing.draft import Draft
-from ckpt_widgets.lora.editing.from_updates import Update, draft_for, is_stack, spectra_of, update_of
+from ckpt_widgets.lora.editing.from_updates import Update, draft_for, is_stack, spectra_of, update_of, warn_of_reworked
 from ckpt_widgets.lora.editing.low_rank import relative_error
 from ckpt_widgets.lora.merging.base import Base
 from ckpt_widgets.model.names.adapters import is_numbered_expert
@@ -16,26 +18,27 @@ from ckpt_widgets.model.names.kinds import NORMALIZATION, kind_of
 from ckpt_widgets.model.names.roles import is_recomputed
 from ckpt_widgets.model.names.words import weight_path
 from ckpt_widgets.model.templates import split_expert
-from ckpt_widgets.model.ties import differ
+from ckpt_widgets.model.ties import differ, is_word_embedding
 
 
 def extracted(base: Checkpoint, tuned: Checkpoint, rank: int) -> tuple[Draft, dict[str, float]]:
     """The draft, and by each module's path the error as a share of its update's norm.
 
-    What changed and can have no factors is held whole: vectors, resized tables, and tied weights, whose update would
-    reach only one of their layers.
+    What changed and can have no factors is held whole: vectors, resized tables, layers that PEFT cannot wrap, and tied
+    weights, whose update would reach only one of their layers. Keys are those that the model has in memory.
     """
     before, after = Base(base), Base(tuned)
     _check_comparable(before, after)
+    renamed = before.loaded.renamed if before.loaded else {}
     updates: dict[str, Update] = {}
     errors: dict[str, float] = {}
     whole: Tensors = {}
     changed: set[str] = set()
-    for key, new in after.records.items():
-        if key not in before.records or key in after.implied:
+    for stored, new in after.records.items():
+        if stored not in before.records or stored in after.implied:
             continue
-        old = before.records[key]
-        if not _has_factors(key, before, after):
+        old, key = before.records[stored], renamed.get(stored, stored)
+        if not _has_factors(stored, before, after):
             whole |= {key: new} if differ(new, old) else {}
             continue
         spectra = spectra_of(new, old, rank, is_stack=is_stack(key, new.shape))
@@ -52,12 +55,10 @@ def extracted(base: Checkpoint, tuned: Checkpoint, rank: int) -> tuple[Draft, di
         raise CheckpointError(
             f"No matrix of {tuned.name} differs from {base.name}'s, so there is no adapter to extract."
         )
-    draft, keys = draft_for(
-        Checkpoint(Contents({MAIN_GROUP: before.records}, name=base.name, sidecars=base.contents.sidecars)),
-        updates,
-        whole,
-        {},
-    )
+    warn_of_reworked(before.loaded, updates)
+    records = {renamed.get(key, key): record for key, record in before.records.items()}
+    model = Checkpoint(Contents({MAIN_GROUP: records}, name=base.name, sidecars=base.contents.sidecars))
+    draft, keys = draft_for(model, updates, whole, {})
     return draft, {path: errors[key] for path, key in keys.items()}
 
 
@@ -67,7 +68,18 @@ def _has_factors(key: str, before: Base, after: Base) -> bool:
     if not is_matrix or len(before.tied(key)) > 1 or kind_of(key, after.records) == NORMALIZATION:
         return False
     # A bare parameter is adapted only where it is a stack of experts; a class token or a position table is not.
-    return weight_path(key) != key or (is_stack(key, new.shape) and min(new.shape) > 1)
+    if is_stack(key, new.shape) and min(new.shape) > 1:
+        return True
+    layer = before.loaded.layer_of(key) if before.loaded else None
+    return weight_path(key) != key and (layer is None or _can_be_wrapped(layer, key))
+
+
+def _can_be_wrapped(layer: Any, key: str) -> bool:
+    """Routers and position tables have code of their own, and a model reads the settings of its 1-D convolutions."""
+    kinds = [kind.__name__ for kind in type(layer).__mro__]
+    if "Linear" in kinds or "Conv1D" in kinds:
+        return not re.search("Router|Gat", kinds[0])
+    return (kinds[0] == "Conv2d" and layer.groups == 1) or (kinds[0] == "Embedding" and is_word_embedding(key))
 
 
 def _check_comparable(before: Base, after: Base) -> None:

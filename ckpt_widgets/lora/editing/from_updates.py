@@ -1,6 +1,6 @@
 """From updates of a model's weights to the modules of an adapter for it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.computed.joins import reshaped
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.record import TensorRecord
+from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.lora.editing.draft import VERSION_BY_ORIENTATION, Draft, in_memory, with_factors
 from ckpt_widgets.lora.editing.low_rank import Spectrum, of_difference
@@ -18,9 +19,12 @@ from ckpt_widgets.lora.merging.placing import OK
 from ckpt_widgets.lora.reading.adapter import parameter_order, read_adapter
 from ckpt_widgets.lora.reading.modules import DENSE, FUSED, STACKED, Module
 from ckpt_widgets.model.config import config_of
-from ckpt_widgets.model.names.adapters import PEFT_PREFIX
+from ckpt_widgets.model.library import Loaded
+from ckpt_widgets.model.names.adapters import PEFT_PREFIX, is_numbered_expert
 from ckpt_widgets.model.names.words import names_experts, weight_path
 from ckpt_widgets.model.orientation import experts_put_inputs_first, is_lookup, is_stored_as_conv1d
+from ckpt_widgets.model.ties import heads
+from ckpt_widgets.plan.warning import warn_caller
 
 
 class Update(NamedTuple):
@@ -71,14 +75,25 @@ def draft_for(
     adapted = {weight_path(key) for key in updates}
     for key, record in whole.items():
         module, _, leaf = key.rpartition(".")
-        others[prefix + (f"{module}.base_layer.{leaf}" if module in adapted else key)] = record
+        wrappers = (module in adapted) + len(parameters.get(module, ()))
+        others[prefix + (f"{module}{'.base_layer' * wrappers}.{leaf}" if wrappers else key)] = record
     draft = Draft(list(modules.values()), others, settings)
     _check_fit(draft, model, ways)
     return draft, {module.path: key for key, module in modules.items()}
 
 
+def warn_of_reworked(loaded: Loaded | None, keys: Iterable[str]) -> None:
+    """PEFT joins the factors of experts by itself, and no others."""
+    if lost := [key for key in keys if loaded and key in loaded.reworked and not is_numbered_expert(key)]:
+        warn_caller(
+            f"transformers joins, cuts or transposes {listed(lost)} as it loads them, so PEFT may not find their "
+            "layers. For PEFT, give the loaded model in place of its files."
+        )
+
+
 def _is_table(key: str, model: Checkpoint) -> bool:
-    return len(model.records[key].shape) == 2 and key.endswith(".weight") and is_lookup(key, model.records)
+    is_matrix = len(model.records[key].shape) == 2 and key.endswith(".weight")
+    return is_matrix and is_lookup(key, model.records) and not heads([key])
 
 
 def is_inputs_first(key: str, update: Update, model: Checkpoint) -> bool:

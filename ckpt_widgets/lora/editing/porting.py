@@ -17,7 +17,15 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import MAIN_GROUP, Contents, Tensors
 from ckpt_widgets.lora.editing.draft import Draft, draft_of, zeros_like
-from ckpt_widgets.lora.editing.from_updates import Update, draft_for, is_inputs_first, is_stack, spectra_of, update_of
+from ckpt_widgets.lora.editing.from_updates import (
+    Update,
+    draft_for,
+    is_inputs_first,
+    is_stack,
+    spectra_of,
+    update_of,
+    warn_of_reworked,
+)
 from ckpt_widgets.lora.editing.low_rank import Spectrum, relative_error
 from ckpt_widgets.lora.editing.magnitudes import magnitudes_for
 from ckpt_widgets.lora.merging.fit import Fit, fit_adapter
@@ -25,6 +33,8 @@ from ckpt_widgets.lora.merging.placing import Patch
 from ckpt_widgets.lora.merging.values import merged_record
 from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.layout import repeated
+from ckpt_widgets.model.config import config_of
+from ckpt_widgets.model.library import as_loaded
 from ckpt_widgets.model.names.adapters import PEFT_PREFIX
 from ckpt_widgets.model.names.pipeline_parts import split_part
 from ckpt_widgets.model.names.words import weight_path
@@ -58,6 +68,10 @@ class _Port:
                 self._patches.setdefault(patch.piece.key, []).append(patch)
                 self._extras[patch.piece.key] = extras
         self._saved = {each.key: each.record for each in fit.replacements}
+        self._model = plan.source if plan.target is None else plan.target
+        # PEFT looks for the layers under the names that they have in memory.
+        self._loaded = as_loaded(config_of(self._model), plan.origins())
+        self._renamed = self._loaded.renamed if self._loaded else {}
 
     def draft(self) -> Draft:
         # Both sides hold the saved tensors, since an update goes on top of those.
@@ -79,6 +93,7 @@ class _Port:
                 updates[key] = self._with_magnitudes(key, update, rescaled.get(key), after[key], model)
         if not updates:
             raise CheckpointError(f"{self._name} cannot be ported: the rules drop every weight that it changes.")
+        warn_of_reworked(self._loaded, updates)
         settings = dict(self._draft.settings)
         copies = {each.key for each in self._fit.replacements if each.is_own_copy}
         saved_modules = [key.rpartition(".")[0] for key in whole if not copies.isdisjoint(origins[key])]
@@ -124,8 +139,9 @@ class _Port:
                 raise CheckpointError(
                     f"{self._name} cannot be ported: the rule for {key} depends on a dtype. Name its keys instead."
                 )
-        kept = [key for key in conversion.records if key in wanted]
-        return {key: conversion.records[key] for key in kept}, {key: conversion.sources[key] for key in kept}
+        kept = {self._renamed.get(key, key): key for key in conversion.records if key in wanted}
+        records = {name: conversion.records[key] for name, key in kept.items()}
+        return records, {name: conversion.sources[key] for name, key in kept.items()}
 
     def _moved(self, source: str, weight: TensorRecord, result: TensorRecord) -> Update | None:
         """The same factors, where the result is the whole weight or its transpose."""
@@ -161,14 +177,10 @@ class _Port:
 
     def _result(self, records: Tensors) -> Checkpoint:
         """The ported base, with what says how its layers store their weights."""
-        model = self._plan.source if self._plan.target is None else self._plan.target
         if self._plan.target is not None:
-            records = {key: model.records.get(key, record) for key, record in records.items()}
-        return Checkpoint(
-            Contents(
-                {MAIN_GROUP: records}, name=f"the ported {self._plan.source.name}", sidecars=model.contents.sidecars
-            )
-        )
+            records = {key: self._model.records.get(key, record) for key, record in records.items()}
+        name = f"the ported {self._plan.source.name}"
+        return Checkpoint(Contents({MAIN_GROUP: records}, name=name, sidecars=self._model.contents.sidecars))
 
     def _prefix(self, updates: dict[str, Update]) -> str:
         """An adapter for a whole pipeline stays one. Any other is for one model, as PEFT's are."""

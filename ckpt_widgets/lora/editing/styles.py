@@ -153,9 +153,24 @@ def _for_pipeline(name: str, draft: Draft, style: str) -> tuple[Draft, list[str]
             paths[module.path] = module, kohya_path(part, unwrap(path)[0], has_many_encoders=has_many_encoders)
     styled = _respelled(draft, paths, _KOHYA_LEAVES if style == "kohya" else _LEAVES)
     if style == "kohya":
+        for limit in _limits_in_diffusers(draft, places):
+            notes.append(f"diffusers {limit}. For diffusers, use style='diffusers'.")
+            warn_caller(notes[-1])
         return _with_alphas(styled, notes), notes
     settings = {key: value for key, value in _stated_settings(draft)[0].items() if key not in _FOR_TRANSFORMERS}
     return replace(styled, settings=settings), notes
+
+
+def _limits_in_diffusers(draft: Draft, places: list[tuple[str, str]]) -> Iterator[str]:
+    """What its reader of kohya's files does wrong with this adapter."""
+    if any("magnitude" in module.keys for module in draft.modules):
+        yield "ignores the dora_scale of a kohya file"
+    if any(part == "transformer" for part, _ in places):
+        yield "may not load a kohya file of a transformer under these module names"
+    for encoder in dict.fromkeys(part for part, _ in places if part.startswith("text_encoder")):
+        attention = [path for part, path in places if part == encoder and "self_attn" in path]
+        if attention and not any(path.endswith("out_proj") for path in attention):
+            yield f"passes over the attention of {encoder} in a kohya file that has no out_proj"
 
 
 def _respelled(draft: Draft, paths: dict[str, tuple[Module, str]], leaves: dict[str, str]) -> Draft:
@@ -239,4 +254,6 @@ def _write(
         contents, options = replace(contents, sidecars={}), options | {"metadata": header}
         if header and find_destination(path, None, sharded=False).writer.name != "safetensors":
             raise CheckpointError(f"{path} could not hold the adapter's scale. Name a .safetensors file, or a folder.")
-    return export_tensors(contents.weights, path, source=Checkpoint(contents), notes=notes, **options)
+    return export_tensors(
+        contents.weights, path, source=Checkpoint(contents), keeps_source=True, notes=notes, **options
+    )

@@ -9,8 +9,9 @@ from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.strides import Shape
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.model.config import config_of
+from ckpt_widgets.model.library import Loaded, as_loaded
 from ckpt_widgets.model.names.adapters import usual_spelling
-from ckpt_widgets.model.names.pipeline_parts import flat_spellings, is_flattened
+from ckpt_widgets.model.names.pipeline_parts import flat_spellings, is_flattened, resnets_in_a_block
 from ckpt_widgets.model.names.words import projection_of, weight_path
 from ckpt_widgets.model.quantization.plain import helper_keys, in_plain_orientation, marker_keys, readable
 from ckpt_widgets.model.templates import split_expert
@@ -47,6 +48,7 @@ class Base:
         self.records = _plain_records(checkpoint)
         self.implied = {key: to for key, to in self.ties.items() if key not in self.records}
         self.records |= {key: self.records[to] for key, to in self.implied.items()}
+        self.aliases: dict[str, str] = {}  # keys and paths that transformers has in memory, to the file's
         self.prefixes: dict[str, str] = {}  # an adapter's towers, to what they are called here
         self.shapes = {key: record.shape for key, record in self.records.items()}
         matrices = [key for key, shape in self.shapes.items() if len(shape) >= 2]
@@ -64,14 +66,28 @@ class Base:
         """Like `key`, for a whole key, which may be a vector's."""
         path, _, leaf = key.rpartition(".")
         if is_flattened(path):
-            return next(filter(None, (self._flat_keys.get(f"{flat}_{leaf}") for flat in flat_spellings(path))), None)
+            spellings = flat_spellings(path, self._resnets_in_a_block)
+            return next(filter(None, (self._flat_keys.get(f"{flat}_{leaf}") for flat in spellings)), None)
         return key if key in self.records else self.key(path) if leaf == "weight" else None
 
     def prefixed(self, path: str) -> str:
-        """An adapter's path or key, with the base's own prefix for its tower."""
-        if not self.prefixes or path in self.records or usual_spelling(path) in self.paths:
+        """An adapter's path or key as the base's file spells it, where that has another name or prefix for it."""
+        if not (self.aliases or self.prefixes) or self.has(path):
             return path
-        return with_prefix(path, self.prefixes)
+        return self.aliases.get(path) or with_prefix(path, self.prefixes)
+
+    def has(self, path: str) -> bool:
+        """Whether it is a key, or a path that an adapter could name."""
+        return path in self.records or usual_spelling(path) in self.paths or self.key(path) is not None
+
+    @cached_property
+    def loaded(self) -> Loaded | None:
+        return as_loaded(self.config, self.records)
+
+    def learn_aliases(self) -> None:
+        """It imports transformers, so it is only worth it for an adapter with names that the file lacks."""
+        for key, alias in self.loaded.renamed.items() if self.loaded else ():
+            self.aliases |= {weight_path(alias): weight_path(key), alias: key}
 
     def weight(self, path: str) -> Weight | None:
         if (key := self.key(path)) is None:
@@ -131,8 +147,9 @@ class Base:
     def _stored_expert(self, container: str, expert: int, projection: str) -> Weight | None:
         if found := self.weight(f"{container}.{expert}.{projection}".lstrip(".")):
             return found
-        key = self.key(f"{container}.{projection}".lstrip("."))
-        if key is None or len(shape := self.shapes[key]) != 3 or expert >= shape[0]:
+        path = f"{container}.{projection}".lstrip(".")
+        key = self.key(path) or self.aliases.get(path)
+        if key is None or len(shape := self.shapes.get(key, ())) != 3 or expert >= shape[0]:
             return None
         return Weight((Piece(key, expert, 0, shape[1]),), shape[1:], is_any_way_round=True)
 
@@ -148,6 +165,10 @@ class Base:
     @cached_property
     def _flat_keys(self) -> dict[str, str]:
         return {each.replace(".", "_"): key for key in self.records for each in (usual_spelling(key), key)}
+
+    @cached_property
+    def _resnets_in_a_block(self) -> int:
+        return resnets_in_a_block(self.records)
 
     @cached_property
     def _flat_paths(self) -> dict[str, str]:

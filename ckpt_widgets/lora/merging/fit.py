@@ -25,6 +25,7 @@ from ckpt_widgets.lora.reading.adapter import AdapterIndex
 from ckpt_widgets.lora.reading.modules import ERROR, INFO, WARNING, Note
 from ckpt_widgets.lora.scanning.assumptions import Assumptions, layout_assumptions
 from ckpt_widgets.lora.scanning.summary import problem_notes, rank_notes
+from ckpt_widgets.model.config import VOCABULARY
 from ckpt_widgets.model.names.adapters import SAVED_COPY, TOKENS, key_in_base, unwrap
 from ckpt_widgets.model.names.kinds import EMBEDDING, kind_of
 from ckpt_widgets.model.names.pipeline_parts import split_part
@@ -84,6 +85,35 @@ class Fit:
         return list(dict.fromkeys([*(piece.key for weight in weights for piece in weight.pieces), *reworked]))
 
     @cached_property
+    def vocabulary(self) -> tuple[int, int] | None:
+        """Its size in the base and in the adapter, if those differ."""
+        size = self.base.config.size(VOCABULARY)
+        for each in self.replacements:
+            old, new = self.base.records.get(each.key), each.record
+            if old and len(old.shape) == len(new.shape) == 2 and old.shape[0] == size != new.shape[0]:
+                return old.shape[0], new.shape[0]
+        return None
+
+    @cached_property
+    def unsaved_rows(self) -> dict[str, int]:
+        """What PEFT leaves out of a resized vocabulary, with its axis of tokens: a bias, or a table that is unused."""
+        if self.vocabulary is None:
+            return {}
+        records, (size, _), saved = self.base.records, self.vocabulary, set[str]()
+        for each in self.replacements:
+            saved.update([each.key] if each.is_own_copy or each.key not in records else self.base.tied(each.key))
+        unsaved = {key: record.shape for key, record in records.items() if key not in saved}
+        # The bias of another layer may have that size by chance.
+        layers = set(map(weight_path, unsaved))
+        axes = {}
+        for key, shape in unsaved.items():
+            if key.endswith("bias") and key.rpartition(".")[0] not in layers and shape in ((size,), (1, size)):
+                axes[key] = len(shape) - 1
+            elif key.endswith("shared.weight") and set(self.base.tied(key)) - saved == {key}:
+                axes[key] = 0
+        return axes
+
+    @cached_property
     def tie_warning(self) -> str:
         """Trained tokens are left out: PEFT shares those with a tied head while it trains."""
         tokens = {each.key for each in self.reworks if each.variant.method == TOKENS}
@@ -114,6 +144,8 @@ class Fit:
             statuses.pop(each.module.path, None)
         matched, total = sum(status in (OK, INCOMPLETE) for status in statuses.values()), len(statuses)
         count = f"{matched:,} of {counted(total, 'module')} {'matches' if total == 1 else 'match'}"
+        if not total and any(key.endswith(".on_input") for key in self.adapter.checkpoint):
+            count = "It is the IA3 of LyCORIS, which cannot be merged here"
         if self.rule:
             count += f". The adapter's keys have another prefix than the base's; this rule fixes them: {self.rule}"
         notes = [Note(INFO if matched == total > 0 else ERROR, count)]
@@ -130,6 +162,9 @@ def fit_adapter(adapter: AdapterIndex, base: Checkpoint, *, untie: bool = False)
     """It reads the two indexes, and of the values only a row of a head that may be tied."""
     index = Base(base)
     paths = [each.path for each in adapter.changes]
+    if not all(map(index.has, [*(unwrap(path)[0] for path in paths), *map(key_in_base, adapter.saved)])):
+        index.learn_aliases()
+        paths = [index.aliases.get(unwrap(path)[0], path) for path in paths]
     index.prefixes = _known_prefixes(paths, adapter, index)
     replacements = list(_find_replacements(adapter, index))
     for each in replacements:  # an update lands on the resized embedding
@@ -163,7 +198,7 @@ def _find_replacements(adapter: AdapterIndex, base: Base) -> Iterator[Replacemen
     for source, record in adapter.saved.items():
         key = base.prefixed(key_in_base(source))
         key = base.any_key(key) or key
-        is_copy = bool(SAVED_COPY.search(source)) or any(_is_inside(key, name) for name in _saved_names(adapter))
+        is_copy = bool(SAVED_COPY.search(source)) or any(_is_inside(source, name) for name in _saved_names(adapter))
         yield Replacement(source, key, record, is_copy, *_judge(key, record, base, is_copy=is_copy))
 
 
@@ -185,7 +220,8 @@ def _judge(key: str, record: TensorRecord, base: Base, *, is_copy: bool) -> tupl
         return (OK, "new") if is_copy else (MISSING, "the base has no such tensor, and it is not in modules_to_save")
     if shape == record.shape:
         return OK, ""
-    has_a_row_a_token = kind_of(key, base.records) == EMBEDDING or "lm_head" in key
+    is_vocabulary = not set(shape[:1]).isdisjoint(base.config.sizes(VOCABULARY))
+    has_a_row_a_token = is_vocabulary or kind_of(key, base.records) == EMBEDDING or "lm_head" in key
     if shape[1:] == record.shape[1:] and len(shape) == len(record.shape) and (is_copy or has_a_row_a_token):
         return OK, f"resized from {shape[0]:,} to {record.shape[0]:,} rows"
     return SHAPE_MISMATCH, f"it is {list(record.shape)}, and the base's is {list(shape)}"
@@ -246,7 +282,9 @@ def _about_saved(fit: Fit) -> Iterator[Note]:
             f"{each.key} ({each.hint})" if each.hint else each.key for each in whole if each.is_own_copy == is_copy
         ]:
             yield Note(INFO, f"{label} replaces {counted(len(keys), 'tensor')}: {listed(keys)}")
+    if fit.unsaved_rows:
+        yield Note(INFO, f"The adapter lacks {listed(fit.unsaved_rows)}, so a new token's value there is 0")
     for name in _saved_names(fit.adapter):
-        is_saved = any(_is_inside(each.key, name) for each in fit.replacements)
+        is_saved = any(_is_inside(each.source, name) for each in fit.replacements)
         if not is_saved and any(_is_inside(key, name) for key in fit.base.records):
             yield Note(ERROR, f"modules_to_save lists {name}, but the adapter holds none of its tensors. Save it again")

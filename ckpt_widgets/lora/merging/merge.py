@@ -29,12 +29,13 @@ from ckpt_widgets.lora.reading.modules import ERROR
 from ckpt_widgets.lora.reading.whole_model import adapter_half, base_half, holds_base
 from ckpt_widgets.lora.scanning.scan import scan_experts
 from ckpt_widgets.lora.scanning.summary import non_finite_notes
-from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE
+from ckpt_widgets.model.config import ADAPTER_CONFIG_FILE, CONFIG_FILE, VOCABULARY
 from ckpt_widgets.model.names.words import weight_path
 from ckpt_widgets.model.quantization.plain import plain_config, plain_metadata
 from ckpt_widgets.model.ties import heads, tie_scales_output
 from ckpt_widgets.plan.plan import Plan
 from ckpt_widgets.plan.warning import warn_caller
+from ckpt_widgets.rules.ops.layout import Pad
 
 _ELEMENTS_TO_MEASURE = 2**24
 _USUAL_FLOATS = ("bfloat16", "float16", "float32")
@@ -215,12 +216,19 @@ def _plan_changes(fit: Fit) -> list[_Change]:
         change(key)
     for each in fit.replacements:
         change(each.key, each.record)
+    if fit.vocabulary:
+        for key, axis in fit.unsaved_rows.items():
+            change(key, _at_length(base.records[key], axis, fit.vocabulary[1]))
     for placement in fit.placements:
         for patch in _patches(placement, fit):
             change(patch.piece.key).patches.append(patch)
     for rework in fit.reworks:
         change(rework.key).steps.extend(filter(None, [rework.step]))
     return list(changes.values())
+
+
+def _at_length(record: TensorRecord, axis: int, length: int) -> TensorRecord:
+    return Pad(axis, length).apply(record) if length > record.shape[axis] else record.narrow(axis, 0, length)
 
 
 def _patches(placement: Placement, fit: Fit) -> list[Patch]:
@@ -252,8 +260,7 @@ def _merged_config(fit: Fit, *, is_untied: bool) -> dict[str, Any]:
     config = plain_config(fit.base.config.values)
     if is_untied and not tie_scales_output(fit.base.config):
         config["tie_word_embeddings"] = False
-    for each in fit.replacements:
-        stored = fit.base.records.get(each.key)
-        if stored and len(stored.shape) == 2 and stored.shape[0] == config.get("vocab_size"):
-            config["vocab_size"] = each.record.shape[0]
+    if fit.vocabulary:
+        old, new = fit.vocabulary
+        config |= {name: new for name, size in config.items() if name.endswith(VOCABULARY) and size == old}
     return config

@@ -208,7 +208,7 @@ def _set_rows(tensors: Tensors, rows: list[int], weight: np.ndarray) -> np.ndarr
 
 
 def _differences(layer: _Layer) -> Iterator[tuple[str, Step]]:
-    for role, leaf in (("diff", "weight"), ("diff_b", "bias")):
+    for role, leaf in (("diff", "weight"), ("diff_b", "bias"), ("w_norm", "weight"), ("b_norm", "bias")):
         if role in layer.tensors:
             key, shape = layer.key(leaf), layer.shape_of(role)
             if shape != (wanted := layer.base.shapes[key]):

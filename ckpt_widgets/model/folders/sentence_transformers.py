@@ -6,6 +6,7 @@ from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.model.folders.kind import FolderKind, ModelFolder
 
 MODULES_FILE = "modules.json"
+OWN_FILES = (MODULES_FILE, "config_sentence_transformers.json", "sentence_bert_config.json")
 _LONGEST_LIST = 2**20
 
 

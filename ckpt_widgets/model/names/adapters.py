@@ -20,10 +20,12 @@ _VARIANT_MARKS = {
     "dora_": KOHYA_DORA,
     "trainable_": TOKENS,
     "diff": DIFFERENCE,
+    "w_norm": DIFFERENCE,
+    "b_norm": DIFFERENCE,
 }
 _VARIANT_KEY = re.compile(
     r"(?:\.token_adapter)?\.(?:(?P<role>hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2)|ia3_l"
-    r"|trainable_tokens_delta)(?:\.(?P<name>[^.]+))?|(?P<plain>dora_scale|diff(?:_b)?))$"
+    r"|trainable_tokens_delta)(?:\.(?P<name>[^.]+))?|(?P<plain>dora_scale|diff(?:_b)?|[wb]_norm))$"
 )
 _ADAPTER_KEY = re.compile(
     r"(?:^|[._])lora(?:_linear_layer)?[._](?P<embedding>embedding_)?(?P<role>[ABab]|down|up|magnitude_vector)"

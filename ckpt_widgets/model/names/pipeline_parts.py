@@ -1,7 +1,7 @@
 """The models inside a diffusion pipeline, as the keys of an adapter name them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 PARTS = ("unet", "transformer", "diffusion_model", "text_encoder", "text_encoder_2", "text_encoder_3")
@@ -17,6 +17,26 @@ _FLAT_PREFIXES = {
 }
 _UNET_BLOCKS = ("down_blocks", "mid_block", "up_blocks")
 _TEXT_BLOCKS = ("text_model.", "encoder.layers.", "encoder.block.")
+_FIRST_RESNETS = re.compile(r"(?:unet\.)?down_blocks\.0\.resnets\.\d+\.conv1\.weight")
+_ORIGINAL_BLOCK = re.compile(r"(?:(input|output)_blocks_(\d{1,3})|middle_block)_(\d)(?:_(.+))?")
+# The original UNet's names, which kohya's files for SDXL use, and diffusers' for the same layers.
+_OUTER_LAYERS = {
+    "input_blocks_0_0": "conv_in",
+    "out_0": "conv_norm_out",
+    "out_2": "conv_out",
+    "time_embed_0": "time_embedding_linear_1",
+    "time_embed_2": "time_embedding_linear_2",
+    "label_emb_0_0": "add_embedding_linear_1",
+    "label_emb_0_2": "add_embedding_linear_2",
+}
+_RESNET_LAYERS = {
+    "in_layers_0": "norm1",
+    "in_layers_2": "conv1",
+    "emb_layers_1": "time_emb_proj",
+    "out_layers_0": "norm2",
+    "out_layers_3": "conv2",
+    "skip_connection": "conv_shortcut",
+}
 
 
 def split_part(path: str) -> tuple[str, str]:
@@ -34,10 +54,34 @@ def is_flattened(path: str) -> bool:
     return "." not in path and _KOHYA_PREFIX.match(path) is not None
 
 
-def flat_spellings(path: str) -> list[str]:
-    """What a flattened path may be in a base, with `_` for each dot."""
+def flat_spellings(path: str, resnets: int = 0) -> list[str]:
+    """What a flattened path may be in a base, with `_` for each dot. `resnets` is the base's `resnets_in_a_block`."""
     part, rest = split_part(path)
-    return [prefix + rest for prefix in (*_FLAT_PREFIXES.get(part, _DENOISER_PREFIXES), "")]
+    # transformers 5 saves CLIP's text tower without its prefix.
+    names = dict.fromkeys([rest, rest.removeprefix("text_model_"), _in_diffusers(rest, resnets) if resnets else rest])
+    return [prefix + name for name in names for prefix in (*_FLAT_PREFIXES.get(part, _DENOISER_PREFIXES), "")]
+
+
+def resnets_in_a_block(keys: Iterable[str]) -> int:
+    """On the way down a UNet of diffusers; 0 for any other model."""
+    return sum(_FIRST_RESNETS.fullmatch(key) is not None for key in keys)
+
+
+def _in_diffusers(path: str, resnets: int) -> str:
+    """The original UNet numbers all layers of its way down, or up, in one list. diffusers has a list for each size."""
+    if path in _OUTER_LAYERS or not (match := _ORIGINAL_BLOCK.fullmatch(path)):
+        return _OUTER_LAYERS.get(path, path)
+    side, number, place, leaf = match.groups()
+    if side is None:
+        block, layer = "mid_block", int(place) // 2
+    else:
+        size, layer = divmod(int(number) - (side == "input"), resnets + 1)
+        block = f"{'down' if side == 'input' else 'up'}_blocks_{size}"
+    if leaf in ("op", "conv"):
+        return f"{block}_{'down' if leaf == 'op' else 'up'}samplers_0_conv"
+    if leaf in _RESNET_LAYERS:
+        return f"{block}_resnets_{layer}_{_RESNET_LAYERS[leaf]}"
+    return f"{block}_attentions_{layer}_{leaf}"
 
 
 def kohya_path(part: str, path: str, *, has_many_encoders: bool) -> str:

@@ -43,7 +43,7 @@ def index(file: Probe) -> Contents:
     listed = {record.identity for record in groups[MAIN_GROUP].values()} - {None}
     groups["attributes"] = {key: each for key, each in groups["attributes"].items() if each.identity not in listed}
     filled = {name: tensors for name, tensors in groups.items() if tensors}
-    return Contents(filled or {MAIN_GROUP: {}}, problems=walker.problems + loader.problems(file.name))
+    return Contents(filled or {MAIN_GROUP: {}}, problems=walker.problems + loader.problems(file.name), has_code=True)
 
 
 def _declared_weights(archive: Archive) -> dict[str, list[str]]:
