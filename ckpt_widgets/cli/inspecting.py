@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from ckpt_widgets.analysis import diff as differences
 from ckpt_widgets.analysis.findings import findings, summarize_findings
+from ckpt_widgets.analysis.findings.moments import optimizers_beside
 from ckpt_widgets.analysis.metadata import metadata_frame
 from ckpt_widgets.analysis.search import match_keys
 from ckpt_widgets.analysis.summary import breakdown, totals
@@ -15,7 +16,7 @@ from ckpt_widgets.cli.terminal import FOUND, OK, Outcome, table
 from ckpt_widgets.converter import Converter
 from ckpt_widgets.core.progress import progress_bar
 from ckpt_widgets.core.scanning.scan import stats_frame
-from ckpt_widgets.core.wording import counted, format_bytes
+from ckpt_widgets.core.wording import counted, format_bytes, listed
 from ckpt_widgets.lora import Layout, fit_adapter, read_adapter, scan_experts
 from ckpt_widgets.model.problems import fatal_problems
 
@@ -71,6 +72,9 @@ def check(options: Namespace) -> Outcome:
     summary = summarize_findings(found)
     if problems:
         summary = f"{counted(len(problems), 'problem')} with the files or shapes. {summary}"
+    scanned = {checkpoint.group, *(each.group for each in optimizers_beside(checkpoint))}
+    if others := [name for name, tensors in checkpoint.contents.groups.items() if tensors and name not in scanned]:
+        summary += f" Not scanned: {listed(others)}; --group picks one."
     lines = [*table(found[["severity", "key", "message"]]), *(f"problem: {each}" for each in problems), summary]
     return Outcome(lines, {"summary": summary, "problems": problems}, found, FOUND if fails else OK)
 

@@ -222,3 +222,9 @@ def test_a_head_of_its_own_or_a_pruning_mask_is_a_change():
     trained = w + 1
     frame = cw.diff({"wte.weight": w}, {"wte.weight": trained, "lm_head.weight": trained})
     assert frame["status"].tolist() == ["changed", "changed"]
+
+
+def test_a_cast_that_wipes_a_tensor_out_is_no_rounding():
+    before = {"small": torch.full((4, 4), 1e-5), "usual": torch.full((4, 4), 0.3)}
+    found = cw.diff(before, {key: each.to(torch.float8_e4m3fn) for key, each in before.items()})
+    assert (found["relation"] == "rounding").to_dict() == {"small": False, "usual": True}

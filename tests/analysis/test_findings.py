@@ -276,3 +276,8 @@ def test_the_optimizers_moments_are_judged_with_the_weights(tmp_path):
     for group in (None, "optimizer"):
         message = findings(cw.Checkpoint(tmp_path / "last.pt", group))["message"][0]
         assert message == "1 of 20 values is NaN, at [1, 2]. It is the optimizer's state of 1.weight."
+
+
+def test_a_negative_variance_is_an_error():
+    found = findings({"bn.running_var": torch.tensor([1.0, -0.5]), "bn.running_mean": torch.tensor([1.0, -0.5])})
+    assert found[["key", "finding", "severity"]].to_numpy().tolist() == [["bn.running_var", "negative", "error"]]

@@ -115,3 +115,8 @@ def test_check_names_the_tensor_whose_shape_is_not_as_stated(run, tmp_path):
     save_file({"input_layernorm.weight": torch.ones(4)}, tmp_path / "odd", {"hidden_size": "8"})
     status, text = run("check", tmp_path / "odd", "--strict")
     assert status == 1 and "problem: input_layernorm.weight: Axis 0" in text and "1 problem with" in text
+
+
+def test_check_names_the_groups_that_it_did_not_scan(run, tmp_path):
+    torch.save({name: {"fc.weight": torch.randn(4, 4)} for name in ("model", "ema")}, tmp_path / "run.pt")
+    assert "Not scanned: ema" in run("check", tmp_path / "run.pt")[1]

@@ -23,6 +23,7 @@ Verdict = Literal["error", "collision", "changed", "reshaped", "added", "removed
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 FAILURES = ("error", "collision")
 UNCHANGED = ("rounding", "tied", "mask", "same")
+_MOST_ROUNDED = 0.5  # of a tensor's norm; a cast that takes more has wiped it out
 _VERDICT_WORDS = {
     "error": "not compared because a rule fails",
     "collision": "not compared because the rules give one key to several",
@@ -186,7 +187,7 @@ def _measure(pairs: list[_Pair], executor: Executor | None, progress: Progress |
     grows_or_shrinks = (figures[figure.GREW] == 0) | (figures[figure.SHRANK] == 0)
     causes = {
         "non-finite": is_broken,
-        "rounding": (figures[figure.ROUNDED] > 0) & ~is_same,
+        "rounding": (figures[figure.ROUNDED] > 0) & ~is_same & (norm_gap <= _MOST_ROUNDED * norm_a),
         "": is_same | within_rounding | is_single,
         "offset": _is_bounded(*offsets) & (offsets[0] * offsets[1] > 0) & mostly_moved & goes_one_way,
         "factor": _is_bounded(*factors) & grows_or_shrinks,

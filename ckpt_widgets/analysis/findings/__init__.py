@@ -12,7 +12,7 @@ from ckpt_widgets.analysis.findings.finding import ERROR, KINDS, NOTE, SEVERITIE
 from ckpt_widgets.analysis.findings.moments import negative_moments, optimizers_beside, with_parameter
 from ckpt_widgets.analysis.findings.non_finite import Place, find_places, non_finite
 from ckpt_widgets.analysis.findings.scales import check_scales
-from ckpt_widgets.analysis.findings.values import constants, float16_overflows
+from ckpt_widgets.analysis.findings.values import constants, float16_overflows, negative_variances
 from ckpt_widgets.checkpoint import Checkpoint, as_checkpoint
 from ckpt_widgets.core.scanning.scan import scan_records
 from ckpt_widgets.core.tasks import Progress
@@ -66,6 +66,7 @@ def examine(
     on_stage("Checking for duplicates")
     rows = [
         *non_finite(table, places),
+        *negative_variances(distinct),
         *constants(distinct),
         *scales.findings,
         *float16_overflows(distinct),

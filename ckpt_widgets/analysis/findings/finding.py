@@ -17,7 +17,7 @@ class Wording(NamedTuple):
 KINDS = {
     "nan": Wording("NaN", "{} holds NaN", "{} tensors hold NaN"),
     "inf": Wording("Inf", "{} holds infinity", "{} tensors hold infinity"),
-    "negative": Wording("negative", "{} is negative", "{} second moments are negative"),
+    "negative": Wording("negative", "{} is negative", "{} variances or second moments are negative"),
     "config": Wording("config", "{} disagrees with the weights", "{} fields of the config disagree with the weights"),
     "absent": Wording("absent", "{} is not whole", "{} parts of the checkpoint are absent"),
     "zero": Wording("all zero", "{} is all zero", "{} tensors are all zero"),

@@ -1,11 +1,11 @@
-"""Tensors that are constant, or too large for float16."""
+"""Tensors that are constant, too large for float16, or negative where they cannot be."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
-from ckpt_widgets.analysis.findings.finding import LEARNT, NOTE, WARNING, Finding
+from ckpt_widgets.analysis.findings.finding import ERROR, LEARNT, NOTE, WARNING, Finding
 from ckpt_widgets.model.names import roles
 
 _FLOAT16_OVERFLOW = 65520  # the least magnitude that rounds to infinity
@@ -38,6 +38,14 @@ def constants(table: pd.DataFrame) -> Iterator[Finding]:
             yield Finding(key, finding, WARNING, f"{fact}, unlike the gains of other layers.")
         elif stands_out and role != roles.SCALES:
             yield Finding(key, finding, NOTE, f"{fact}, unlike in sibling layers: it may not have been trained.")
+
+
+def negative_variances(table: pd.DataFrame) -> Iterator[Finding]:
+    for key, least in table["min"][(table["min"] < 0) & (table["role"] == roles.BUFFER)].items():
+        if str(key).endswith(("running_var", "_variance")):
+            yield Finding(
+                str(key), "negative", ERROR, f"Goes down to {least:.3g}, but it is a variance. Its root is NaN."
+            )
 
 
 def float16_overflows(table: pd.DataFrame) -> Iterator[Finding]:
