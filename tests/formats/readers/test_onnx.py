@@ -95,3 +95,13 @@ def test_subgraphs_constants_sparse_tensors_and_text(tmp_path):
     checkpoint = assert_holds(path, {"flat": dense, "coordinates": dense, "else": random(2), "then": random(2)})
     assert_holds(checkpoint.groups["constants"], {"k": random(4)})
     assert "words" in checkpoint.problems[0]
+
+
+def test_a_group_norms_gain_and_bias_get_their_names(tmp_path):
+    arrays = {"onnx::Mul_38": random(4, 1, 1), "onnx::Add_39": random(4, 1, 1)}
+    nodes = [
+        helper.make_node("Mul", ["x", "onnx::Mul_38"], ["scaled"], name="/norm/Mul"),
+        helper.make_node("Add", ["scaled", "onnx::Add_39"], ["y"], name="/norm/Add"),
+    ]
+    records = cw.Checkpoint(save(tmp_path / "m.onnx", graph(raw(arrays), nodes))).records
+    assert [records[key].native_name for key in arrays] == ["norm.weight", "norm.bias"]

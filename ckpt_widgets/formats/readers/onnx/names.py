@@ -13,7 +13,7 @@ _PARAMETERS = {
     "PRelu": {1: "weight"},
     "Gather": {0: "weight"},
 }
-NAMING_OPERATORS = {*_PARAMETERS, "Add"}
+NAMING_OPERATORS = {*_PARAMETERS, "Add", "Mul"}
 _NUMBERED = re.compile(r"(onnx::\w+_|val_|_v_|const_fold_opt__)?\d+")
 
 
@@ -38,6 +38,12 @@ def implied_names(nodes: Sequence[Node], keys: Collection[str]) -> dict[str, str
         for key, role in own.items():
             if module and _NUMBERED.fullmatch(key):
                 names.setdefault(key, f"{module}.{role}")
+    # A group norm ends in a product with its gain and a sum with its bias.
+    for node in (each for each in nodes if each.operator == "Mul" and each.outputs and _scope(each.name)):
+        sides = (node.inputs, added.get(node.outputs[0], ()))
+        gains, biases = ([key for key in side if key in stored and _NUMBERED.fullmatch(key)] for side in sides)
+        if len(gains) == len(biases) == 1:
+            names |= {gains[0]: f"{_scope(node.name)}.weight", biases[0]: f"{_scope(node.name)}.bias"}
     uses = Counter([*names.values(), *stored])
     return {key: name for key, name in names.items() if uses[name] == 1}
 
