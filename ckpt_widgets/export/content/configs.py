@@ -61,13 +61,14 @@ def fit_config(part: Part, edit: ConfigEdit, request: Request, *, is_dequantized
         trained = ModelFolder(request.adapter.contents.folder, request.adapter.contents.sidecars)
         tensors = head.follow_adapter(edit, tensors, trained.json(ADAPTER_CONFIG_FILE), trained.json(CONFIG_FILE))
     before, after = shapes_of(part.described, described.quantized), shapes_of(tensors, bind_quantized(tensors, {}))
-    if before.by_key != after.by_key:
+    if before.by_key != after.by_key or any(keys not in ((key,), ()) for key, keys in part.sources.items()):
         sizes.follow_sizes(edit, before, after, part.sources)
         if "architectures" not in edit.changed:
             head.follow_class(edit, part.described, tensors, is_tied=was_tied)
         _doubt_lost_weights(edit, sizes.lost_weights(before, after, part.sources), tensors)
     if request.adapter is None:
         labels.follow_rows(edit, stated, part.described, tensors, part.sources)
+        labels.doubt_moved_tokens(edit, part.described, tensors)
         _caution_on_padded_head(edit, part, request)
     else:
         sizes.adopt_sizes(edit, after)

@@ -24,12 +24,13 @@ from ckpt_widgets.model.quantization.binding import bind_quantized
 from ckpt_widgets.model.ties import embedding_of, heads
 
 _MOST_EXTRA_POSITIONS = 2  # BART and OPT keep two rows before the first position
-_CHECKED_SECTIONS = ((), ("text_config",), ("vision_config",))
+_CHECKED_SECTIONS = ((), ("text_config",), ("vision_config",), ("depths",))
 _EXTRA_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 # The families in which a field means something else, by the start of their `model_type`.
 _OTHER_MEANING = {
     "intermediate_size": ("aria", "lfm2", "recurrent_gemma", "muse_spark"),
-    "num_hidden_layers": ("dory", "hrm", "efficientnet"),
+    "num_hidden_layers": ("dory", "hrm", "efficientnet", "clap"),
+    "depths": ("hgnet", "levit", "swiftformer"),
     "vocab_size": ("mllama", "moshi", "kyutai", "inkling", "ovis2", "blip-2"),
     "hidden_size": ("ovis2", "neomme", "mobilebert"),
     "depth": ("janus",),
@@ -117,6 +118,7 @@ def _missing_head(config: Config, records: Tensors) -> Iterator[Mismatch]:
         return
     if (embedding := embedding_of(records)) and records[embedding].shape:
         rows = records[embedding].shape[:1]
-        if not any(record.shape[:1] == rows or "head" in key for key, record in records.items() if key != embedding):
+        tables = [key for key, record in records.items() if record.shape[:1] == rows and len(record.shape) > 1]
+        if tables == [embedding] and not any("head" in key for key in records):
             message = f"The config's tie_word_embeddings is false, but {config.architectures[0]} has no head stored."
             yield Mismatch("tie_word_embeddings", message)

@@ -46,13 +46,15 @@ _AXES = [
         (HIDDEN, _EMBEDDING, 1),
         ((*_WIDTHS, *_SIDED_WIDTHS), rf"{_UP}|c_fc\.bias", 0),
         ((*_WIDTHS, *_SIDED_WIDTHS), _DOWN, 1),
-        (EXPERTS, r"(?:mlp|moe)\.(?:gate|router)\.weight|experts\.(?:gate_up|down)_proj", 0),
+        (EXPERTS, r"(?:mlp|moe|block_sparse_moe)\.(?:gate|router)\.weight|experts\.(?:gate_up|down)_proj", 0),
         (KEY_HEADS, r"self_attn\.[kv]_proj\.weight", 0),
         (
             ("in_channels", "num_channels"),
             r"^conv_in\.weight|encoder\.conv_in\.weight|embeddings\.projection\.weight",
             1,
         ),
+        (("num_mel_bins",), r"encoder\.conv1\.weight", 1),
+        (("cross_attention_dim",), r"attn2\.to_k\.weight", 1),
         (("out_channels",), r"^conv_out\.weight|decoder\.conv_out\.weight", 0),
     )
 ]

@@ -1,4 +1,4 @@
-"""Making a config's labels follow the rows of its classifier."""
+"""Making a config's labels follow the rows of its classifier, and watching the rows of its tokens."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +9,9 @@ from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import read_array
 from ckpt_widgets.formats.contents import Tensors
 from ckpt_widgets.model.config_fit.edit import ConfigEdit
-from ckpt_widgets.model.config_fit.fields import CLASSIFIER_WEIGHT, FieldPath, Size, dotted
+from ckpt_widgets.model.config_fit.fields import CLASSIFIER_WEIGHT, FieldPath, Size, dotted, sections
 from ckpt_widgets.model.saved_state import Sources
+from ckpt_widgets.model.ties import embedding_of
 
 _PLACEHOLDER = "LABEL_"
 _SAME_DIRECTION = 0.999  # a cosine; a cast to bfloat16 leaves 0.99999
@@ -53,6 +54,25 @@ def follow_rows(edit: ConfigEdit, old: Mapping[str, Any], before: Tensors, after
             edit.doubt([field], f"the rows of {key} have moved, and new ones have placeholder names")
         moved = [f"{_PLACEHOLDER}{row}" if origin is None else names[origin] for row, origin in enumerate(origins)]
         _set_names(edit, (field,), moved)
+
+
+def doubt_moved_tokens(edit: ConfigEdit, before: Tensors, after: Tensors) -> None:
+    """A vocabulary that changes at its start gives every token another number."""
+    was, now = (tensors.get(embedding_of(tensors) or "") for tensors in (before, after))
+    if not (was and now and was.blob and now.blob and was.numel and now.numel and len(was.shape) == 2):
+        return
+    if was.shape == now.shape or was.shape[1:] != now.shape[1:]:
+        return
+    last = min(was.shape[0], now.shape[0]) - 1
+    old, new = (_directions(each.narrow(0, last, last + 1)) for each in (was, now))
+    if np.linalg.norm(old - new) ** 2 > 2 * (1 - _SAME_DIRECTION):
+        fields = [
+            dotted((*path, name))
+            for path, section in sections(edit.values)
+            for name, value in section.items()
+            if name.endswith("_token_id") and value is not None
+        ]
+        edit.doubt(fields, "the rows of the vocabulary have moved, so the tokenizer's numbers no longer fit either")
 
 
 def _names_in(stated: Any) -> list[str]:

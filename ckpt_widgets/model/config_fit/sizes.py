@@ -8,13 +8,14 @@ from typing import Any
 
 from ckpt_widgets.core.keys import format_ranges
 from ckpt_widgets.core.wording import listed
-from ckpt_widgets.model.config import HEADS, KEY_HEADS, VOCABULARY
+from ckpt_widgets.model.config import EXPERTS, HEADS, KEY_HEADS, VOCABULARY, as_size
 from ckpt_widgets.model.config_fit import labels
 from ckpt_widgets.model.config_fit.edit import ConfigEdit
 from ckpt_widgets.model.config_fit.fields import (
     LABELS,
     POSITIONS,
     TIMM_ARGUMENTS,
+    FieldPath,
     Shapes,
     Size,
     dotted,
@@ -24,11 +25,14 @@ from ckpt_widgets.model.config_fit.fields import (
 from ckpt_widgets.model.saved_state import Sources
 from ckpt_widgets.model.templates import fold
 
-_ONE_FOR_EACH_LAYER = re.compile(r"layer|block|_types$")
+_ONE_FOR_EACH_LAYER = re.compile(r"layer|block|_types$|attention_window")
 _NAMES_LAYERS = re.compile(
     r"_layers$|_layer_(ids|idx|indices|index)$|^out_(indices|features)$|^first_k_dense|^attention_types$"
     r"|_every_n|_layer_(freq|period|offset)$|^sliding_window_pattern$|^decoder_sparse_step$"
+    r"|_(block|layer|attn)_(indexes|indices|idxs)$|^deepstack_visual_indexes$"
 )
+_NUMBERS = re.compile(r"(indexes|indices|idxs?|_ids)$")
+_CHOSEN_EXPERTS, _EXPERT_GROUPS = ("num_experts_per_tok", "moe_top_k", "moe_topk", "top_k"), "n_group"
 _COUNTS_LAYERS = re.compile(r"(^n_|^num_|coder_)\w*layers$")
 _IS_A_SIZE = re.compile(r"size|dim|channels|width|^d_|^n_|^num_|rank|length|positions|buckets")
 _MAY_COUNT = re.compile(r"layer(?!_norm)|depth|block|stage")
@@ -69,11 +73,21 @@ def set_size(edit: ConfigEdit, size: Size, value: int) -> None:
         labels.set_count(edit, size, value)
         return
     edit.set(size.path, value)
+    if size.name in EXPERTS:
+        _doubt_routing(edit, inside, value)
     if size.name in VOCABULARY and value < size.stated:
         ids = [name for name, id in edit.section(inside).items() if name.endswith("_token_id") and _reaches(id, value)]
         if ids:
             edit.doubt([dotted((*inside, name)) for name in ids], f"the vocabulary has only {value:,} tokens now")
         edit.cautions.append(f"The vocabulary has {value:,} tokens now; check that the tokenizer gives no higher id.")
+
+
+def _doubt_routing(edit: ConfigEdit, inside: FieldPath, experts: int) -> None:
+    section = edit.section(inside)
+    names = [name for name in _CHOSEN_EXPERTS if as_size(section.get(name)) > experts]
+    names += [_EXPERT_GROUPS] if as_size(section.get(_EXPERT_GROUPS)) > 1 else []
+    if names:
+        edit.doubt([dotted((*inside, name)) for name in names], f"there are {experts:,} experts to choose from now")
 
 
 def _reaches(ids: Any, limit: int) -> bool:
@@ -115,7 +129,12 @@ def _follow_layers(edit: ConfigEdit, size: Size, after: Shapes, sources: Sources
     doubted = []
     for name, value in list(edit.section(inside).items()):
         may_be_wrong = value and (isinstance(value, list) or not is_cut_short)
-        if isinstance(value, list) and len(value) == size.stated and _ONE_FOR_EACH_LAYER.search(name):
+        if (
+            isinstance(value, list)
+            and len(value) == size.stated
+            and _ONE_FOR_EACH_LAYER.search(name)
+            and not _NUMBERS.search(name)
+        ):
             edit.set((*inside, name), [value[origin] for origin in origins])
         elif may_be_wrong and _NAMES_LAYERS.search(name) and not _COUNTS_LAYERS.search(name):
             doubted.append(dotted((*inside, name)))
@@ -140,9 +159,10 @@ def _layer_origins(size: Size, after: Shapes, sources: Sources) -> list[int] | N
 
 def lost_weights(before: Shapes, after: Shapes, sources: Sources) -> list[str]:
     """The weights that are gone other than with their whole layer or expert, which a loader would make up."""
-    kept = {*after.by_key, *(source for key in after.by_key for source in sources.get(key, ()))}
+    origins = {source for key in after.by_key for source in sources.get(key) or (key,)}
+    kept = {*after.by_key, *origins}
     lost = [key for key, shape in before.by_key.items() if key not in kept and shape and not _MADE_BY_CODE.search(key)]
-    left = Shapes(dict.fromkeys(kept)).stacks if lost else {}
+    left = Shapes(dict.fromkeys(origins)).stacks if lost else {}
     gone = [f"{stack}.{number}." for stack in left for number in before.stacks.get(stack, set()) - left[stack]]
     return [key for key in lost if not key.startswith(tuple(gone))]
 
