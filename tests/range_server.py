@@ -45,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
             status, headers, body = server.replies[path]
             self.reply(status, json.dumps(body).encode(), headers)
         elif file.is_dir() and server.lists_folders:
-            self.reply(200, "".join(f'<a href="{each.name}">x</a>' for each in file.iterdir()).encode())
+            self.reply(200, "".join(map(link_to, file.iterdir())).encode())
         elif file.is_file():
             self.send_file(file, drop=fault == "drop")
         else:
@@ -72,6 +72,10 @@ class Handler(BaseHTTPRequestHandler):
                 self.send_header(name, str(value))
             self.end_headers()
             self.wfile.write(body[: len(body) // 2] if drop else body)
+
+
+def link_to(entry):
+    return f'<a href="{entry.name}{"/" if entry.is_dir() else ""}">x</a>'
 
 
 @contextmanager

@@ -54,7 +54,9 @@ def combine(sources: Iterable[Any], weights: Iterable[float] | None = None) -> C
     name = f"{first.name} and {len(models) - 1:,} more, combined" if len(models) > 1 else f"{first.name}, scaled"
     groups = {first.group: records}
     # Its own stamp, or it would compare equal to the first source.
-    return Checkpoint(replace(first.contents, groups=groups, name=name, problems=problems, stamps=[object()]))
+    contents = replace(first.contents, groups=groups, name=name, problems=problems, stamps=[object()])
+    contents.made_of = tuple(each for model in models for each in (*model.contents.made_of, model.records))
+    return Checkpoint(contents)
 
 
 def _checked_weights(weights: Iterable[float] | None, count: int) -> Sequence[float]:

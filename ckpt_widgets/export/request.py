@@ -23,7 +23,6 @@ class Request:
     conversion: Conversion | None = None  # without one, each tensor stands for the source's of the same key
     aliases: Mapping[str, str] = field(default_factory=dict)  # keys that are not written, to those they are tied to
     nest: tuple[str, ...] = ()  # the dicts that enclose the tensors
-    keeps_source: bool = False  # the source was made of its files, which hold more than it does
     may_be_incomplete: bool = False
     overwrite: bool = False
     max_shard_size: int | str | None = None

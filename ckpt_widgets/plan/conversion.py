@@ -90,11 +90,14 @@ class Conversion:
         return found
 
     def checkpoint(self) -> Checkpoint:
-        sidecars = (self.source if self.target is None else self.target).contents.sidecars
+        donor = (self.source if self.target is None else self.target).contents
         own, name = self.source.contents, f"{self.source.name}, converted"
         # Some libraries describe their quantized weights in the metadata.
         meta = own.meta if self.source.quantized else {}
-        return Checkpoint(Contents({MAIN_GROUP: self.records}, meta, name=name, sidecars=sidecars, gaps=own.gaps))
+        contents = Contents({MAIN_GROUP: self.records}, meta, name=name, sidecars=donor.sidecars, gaps=own.gaps)
+        is_whole = len(own.groups) == 1 and not (self.dropped or self.transformed or self.cast)
+        contents.folder, contents.made_of = donor.folder, (*own.made_of, *(() if is_whole else own.groups.values()))
+        return Checkpoint(contents)
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:
         """Tied keys share one tensor."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import warnings
 from collections import OrderedDict
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import nn
 import ckpt_widgets as cw
 from ckpt_widgets.export.content import listing
 from ckpt_widgets.model.config_fit.check import config_mismatches
+from tests.range_server import serve
 
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 3, "vocab_size": 10}
 LLAMA |= {"hidden_size": 4, "num_attention_heads": 2, "tie_word_embeddings": False}
@@ -305,3 +307,47 @@ def test_tokens_that_score_zero_are_named(tmp_path, op):
 
 def test_a_folder_with_no_config_says_so(tmp_path):
     assert "has no config" in str(export(nn.Linear(2, 2), tmp_path / "out"))
+
+
+PIPELINE = {"_class_name": "SomePipeline", "unet": ["diffusers", "UNet2DModel"]}
+
+
+def pipeline_in(folder, parts):
+    for part in parts:
+        (folder / part).mkdir(parents=True)
+        (folder / part / "config.json").write_text('{"_diffusers_version": "1"}')
+        save_file({"conv.weight": torch.ones(2, 2)}, folder / part / "diffusion_pytorch_model.safetensors")
+    (folder / "model_index.json").write_text(json.dumps(PIPELINE))
+    return folder
+
+
+def files_below(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*")}
+
+
+def test_a_spare_model_stays_in_its_pipeline(tmp_path):
+    source = pipeline_in(tmp_path / "in", ["unet", "vae_1_0"])
+    assert files_below(export(source, tmp_path / "out", dtype="float16").path) == files_below(source)
+
+
+@pytest.mark.parametrize("is_pipeline", [False, True])
+def test_a_folder_in_a_tar_comes_out_as_that_folder(tmp_path, is_pipeline):
+    source = pipeline_in(tmp_path / "in", ["unet"]) if is_pipeline else folder_with(tmp_path / "in", {})
+    report = export(shutil.make_archive(tmp_path / "model", "tar", tmp_path, "in"), tmp_path / "out")
+    assert files_below(report.path) == files_below(source) and "left behind" not in str(report)
+
+
+def test_a_folder_on_a_server_comes_whole_or_says_that_it_cannot(tmp_path):
+    files = {"modules.json": '[{"path": ""}, {"path": "1_Pooling"}]', "1_Pooling/config.json": "{}", "vocab.txt": "a"}
+    source = folder_with(tmp_path / "in", files)
+    with serve(tmp_path) as server:
+        with pytest.warns(cw.CheckpointWarning, match="does not list"):
+            export(f"{server.url}/in/", tmp_path / "guessed")
+        server.lists_folders = True
+        assert files_below(export(f"{server.url}/in/", tmp_path / "listed").path) == files_below(source)
+
+
+def test_a_converted_checkpoint_brings_its_folders_files(tmp_path):
+    source = folder_with(tmp_path / "in", {"vocab.txt": "a"})
+    step = cw.Converter(source, rules="q_proj | transpose").checkpoint()
+    assert files_below(export(step, tmp_path / "out").path) == files_below(source)

@@ -260,3 +260,19 @@ def test_a_file_with_the_models_code_is_kept(tmp_path, is_scripted):
     before = path.read_bytes()
     export(path, path, overwrite=True)
     assert [file.read_bytes() for file in tmp_path.glob("*.replaced")] == [before]
+
+
+@pytest.mark.parametrize(
+    ("make", "is_kept"),
+    [
+        (lambda path: cw.Converter(path, rules="l.0 | drop").checkpoint(), True),
+        (lambda path: cw.Converter(cw.Converter(path, rules="w | slice 0 0:2").checkpoint()).checkpoint(), True),
+        (lambda path: cw.combine([WEIGHTS, path]), True),
+        (lambda path: cw.Converter(path, rules="w -> weight").checkpoint(), False),
+    ],
+)
+def test_the_file_behind_a_lazy_source_is_kept_unless_the_output_holds_it(tmp_path, make, is_kept):
+    path = export(WEIGHTS, tmp_path / "model.safetensors").path
+    before = path.read_bytes()
+    export(make(path), path, overwrite=True)
+    assert [file.read_bytes() for file in tmp_path.glob("*.replaced")] == ([before] if is_kept else [])

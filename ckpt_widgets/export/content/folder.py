@@ -53,6 +53,11 @@ class FolderPlanner:
         request, output, ledger = self._request, self._output, self._ledger
         if source := self._sides.get("source"):
             enter_files(source, ledger)
+            if (place := source.folder.place) is not None and not place.shows_all_children():
+                ledger.warn(
+                    f"The server does not list {place}, so its tokenizer and other files were not found. Copy them "
+                    "into the output, or download the folder and export that."
+                )
         if self._donor is source and source is not None and request.target is not None:
             ledger.note("The target has no config, so the source's was carried; check that it fits.")
         tensors = dequantized.as_plain_model(tensors, request, ledger)
@@ -88,7 +93,8 @@ class FolderPlanner:
                 }
                 parts.append(Part(name, kind, own, _inside(donor.model.records, name), sources, self._part_meta(name)))
             elif _inside(donor.model.records, name):
-                index.set((name,), [None, None])
+                if name in index.values:
+                    index.set((name,), [None, None])
                 self._withdraw(
                     [file for file in output.files if file.startswith(f"{name}/")], "their part has no weights"
                 )
@@ -202,6 +208,9 @@ class FolderPlanner:
             fitted = replace(fitted, tensors=untied_tensors(fitted.tensors, edit.values))
         report_config(fitted, edit, ledger, is_merge=request.adapter is not None)
         self._store(name, edit)
+        generation = part.file("generation_config.json")
+        if "decoder_layers" in edit.changed and self._read_config(generation).get("alignment_heads"):
+            ledger.warn(f"alignment_heads in {generation} names layers by number, and those have changed. Edit it.")
         if request.has_ops and quantization_config(part.tensors):
             unsaid = f"There is no {name} to say how the weights were quantized, so transformers cannot load them."
             if problem := loading_limit(part.tensors, Config(edit.values)) if edit.values else unsaid:

@@ -69,6 +69,8 @@ class _Lister:
                 self.listing.files[name] = entry
 
     def _was_read(self, file: Location, prefix: str) -> bool:
+        if file.is_archive:  # its tensors are read under the archive's name
+            return any(entry.file == prefix + file.name and entry.tensors for entry in self._model.contents.files)
         if str(file) in self._read or not file.is_remote:
             return str(file) in self._read
         # A file of the Hub is read from its copy in the cache, if there is one.

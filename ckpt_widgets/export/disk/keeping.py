@@ -46,6 +46,8 @@ class Replacement:
         reasons |= {name: "does not fit the new weights" for name in reasons if name not in self._output.files}
         own = files_read(request.source.records) if request.source is not None and self._weights else set()
         reduced = files_read(_reduced(request, ledger)) if own else set()
+        if request.source is not None and self._weights:
+            reduced = reduced.union(*map(files_read, request.source.contents.made_of))
         for name in self._weights:
             is_source = os.path.realpath(self._folder / name) in own
             if not file_names.is_index(name) and (reason := self._loss(name, request, ledger, is_source=is_source)):
@@ -97,8 +99,6 @@ class Replacement:
             return "could not be read"
         if (old.problems and not request.whole) or _holds_code(old):
             return "holds more than plain tensors"
-        if request.keeps_source and request.source is not None and _was_opened(file, request.source.contents):
-            return "is the one that the new one was made from"
         if groups := self._lost_groups(old, request):
             return f"also holds {listed(groups)}"
         if is_source and request.source is not None:
@@ -145,11 +145,6 @@ def _reduced(request: Request, ledger: Ledger) -> Tensors:
 def _holds_code(old: Contents) -> bool:
     """A pickled or scripted module comes out as its weights alone."""
     return old.has_code or (old.nesting is not None and is_module(old.nesting.root))
-
-
-def _was_opened(file: Path, source: Contents) -> bool:
-    places = (os.path.join(str(source.folder), entry.file) for entry in source.files)
-    return os.path.realpath(file) in map(os.path.realpath, places)
 
 
 def _beside_weights(old: Contents, request: Request) -> list[str]:

@@ -37,6 +37,9 @@ class Location(ABC):
     def children(self) -> list["Location"]:
         """A folder's entries, in no particular order."""
 
+    def shows_all_children(self) -> bool:
+        return True
+
     def size(self) -> int:
         return self.blob().size
 

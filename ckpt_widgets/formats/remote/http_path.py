@@ -33,6 +33,7 @@ class HttpPath(Location):
     def __init__(self, url: str, answers: dict[str, HttpBlob | CheckpointError] | None = None) -> None:
         self._parts = urlsplit(url)
         self._is_typed = answers is None
+        self._is_linked = False  # as a subfolder, in its parent's listing
         self._answers = {} if answers is None else answers
         self.name = unquote(posixpath.basename(self._parts.path.rstrip("/")))
 
@@ -86,11 +87,22 @@ class HttpPath(Location):
         with answer.open() as reader:
             return reader.read(0, min(answer.size, LARGEST_PAGE_BYTES)).decode(errors="replace")
 
-    def children(self) -> list[Location]:
+    def _listed(self) -> list[str]:
+        """The names in the server's listing, if it shows one. That of a subfolder ends in a slash."""
         links = [unquote(unescape(link)).removeprefix("./") for link in _LINK.findall(self._page() or "")]
-        names = [name for name in dict.fromkeys(links) if not re.search(r"[/\\:]", name) and name.strip(".")]
-        if any(map(file_names.promises_weights, names)):
-            return [self.child(name) for name in names]
+        names = [name for name in dict.fromkeys(links) if not re.search(r"/.|[\\:]", name) and name.strip("./")]
+        is_a_model = "model_index.json" in names or any(map(file_names.promises_weights, names))
+        return names if is_a_model or self._is_linked else []
+
+    def shows_all_children(self) -> bool:
+        return bool(self._listed())
+
+    def children(self) -> list[Location]:
+        if (names := self._listed()) or self._is_linked:
+            children = [self.child(name) for name in names]
+            for name, child in zip(names, children, strict=True):
+                child._is_linked = name.endswith("/")
+            return list(children)
         guesses = [self.child(name) for name in _USUAL_FILES]
         with Threads(CONNECTIONS) as pool:
             found = list(compress(guesses, pool.map(HttpPath.is_file, guesses)))

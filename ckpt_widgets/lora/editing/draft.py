@@ -61,6 +61,7 @@ class Draft:
             sidecars={ADAPTER_CONFIG_FILE: config},
             stamps=[object()],  # or it would compare equal to its origin
             nesting=None,
+            made_of=(*origin.made_of, origin.weights),
         )
 
 

@@ -254,6 +254,4 @@ def _write(
         contents, options = replace(contents, sidecars={}), options | {"metadata": header}
         if header and find_destination(path, None, sharded=False).writer.name != "safetensors":
             raise CheckpointError(f"{path} could not hold the adapter's scale. Name a .safetensors file, or a folder.")
-    return export_tensors(
-        contents.weights, path, source=Checkpoint(contents), keeps_source=True, notes=notes, **options
-    )
+    return export_tensors(contents.weights, path, source=Checkpoint(contents), notes=notes, **options)

@@ -1,5 +1,7 @@
 """The kinds of folder that libraries load. A new one is a `FolderKind` and one row here."""
 
+from ckpt_widgets.formats.files.location import Location
+from ckpt_widgets.formats.files.tar_folder import is_tar, tar_folder
 from ckpt_widgets.formats.opening import locate
 from ckpt_widgets.model.config import Model
 from ckpt_widgets.model.folders import diffusers, mistral, peft, sentence_transformers, timm, transformers
@@ -34,7 +36,7 @@ def folder_of(model: Model) -> tuple[ModelFolder, str]:
     contents = model.contents
     if contents.folder is None:
         # A pipeline is opened from its parts' subfolders, and has no config of its own.
-        if any("/" in entry.file for entry in contents.files) and (place := locate(contents.name)).is_folder():
+        if any("/" in entry.file for entry in contents.files) and (place := _as_folder(locate(contents.name))):
             pipeline = ModelFolder(place)
             if diffusers.PIPELINE.recognizes(pipeline):
                 return pipeline, ""
@@ -43,3 +45,9 @@ def folder_of(model: Model) -> tuple[ModelFolder, str]:
         if contents.folder.name in modules_of(above):
             return above, contents.folder.name
     return ModelFolder(contents.folder, contents.sidecars), ""
+
+
+def _as_folder(place: Location) -> Location | None:
+    if place.is_folder():
+        return place
+    return tar_folder(place) if place.is_file() and is_tar(place.blob()) else None

@@ -12,14 +12,18 @@ def _is_model(folder: ModelFolder) -> bool:
 
 
 def _parts(folder: ModelFolder) -> list[str]:
-    """The index gives each part as `[library, class]`, and one that is absent as `[null, null]`."""
+    """The index gives each part as `[library, class]`, and one that is absent as `[null, null]`.
+
+    A spare model that it does not name, such as another VAE, is a part too.
+    """
     stated = folder.json(INDEX_FILE)
-    return [name for name, part in stated.items() if isinstance(part, list) and any(part) and name in folder]
+    spare = [name for name in folder.entries if name not in stated and CONFIG_FILE in folder.subfolder(name)]
+    return [name for name, part in stated.items() if isinstance(part, list) and any(part) and name in folder] + spare
 
 
 def is_own_part(pipeline: ModelFolder, name: str) -> bool:
     """Whether diffusers itself loads the part, and not transformers."""
-    return bool(pipeline.json(INDEX_FILE)[name][0] == "diffusers")
+    return bool(pipeline.json(INDEX_FILE).get(name, [None])[0] == "diffusers")
 
 
 MODEL = FolderKind("diffusers", _is_model, stem="diffusion_pytorch_model")
