@@ -14,6 +14,7 @@ from ckpt_widgets.assist.shapes import shape_hint
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import counted, listed
+from ckpt_widgets.formats.tree import is_module
 from ckpt_widgets.model.names.adapters import is_factor
 from ckpt_widgets.plan.conversion import Conversion
 from ckpt_widgets.plan.hooks import Hooks
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from ckpt_widgets.verify.report import Verification
 
 _NOTABLE_ROUNDING_LOSS = 0.1
+_OUTLIVED = "The model has other tensors now, and the export holds those that it had before. Make a new Converter."
 _HOOK_FIELDS = {"source2target_rule": "rename", "transfer_weight": "transfer"}
 _NOT_FOR_WORKERS = ("_arguments", "_verified", "_plan", "_warned_of", "_merge", "adapter_options", "_watchers")
 
@@ -198,6 +200,9 @@ class Converter:
             raise TypeError(f"export() got an unexpected keyword argument {min(unknown)!r}")
         restore_source(self.source, path)
         conversion = self._convert(missing, unexpected, dtype, destination=path)
+        if self._has_outlived_its_model():
+            conversion.warnings.append(_OUTLIVED)
+            warn_caller(_OUTLIVED)
         return export_conversion(
             conversion,
             path,
@@ -345,6 +350,16 @@ class Converter:
         from ckpt_widgets.lora.editing.following import with_adapter_config
 
         return with_adapter_config(conversion, destination)
+
+    def _has_outlived_its_model(self) -> bool:
+        """`.half()` or a new layer gives a live model new tensors, while the plan still reads the old ones."""
+        model = self._plan.source_object
+        if self._merge or not is_module(model):
+            return False
+        now, then = (
+            [(each.shape, each.dtype) for each in side.records.values()] for side in (Checkpoint(model), self.source)
+        )
+        return now != then
 
     def _unsettled(self, messages: list[str]) -> list[str]:
         proven = report.proven_keys if (report := self.verification) else frozenset()

@@ -19,6 +19,13 @@ from ckpt_widgets.model.quantization.weight import is_real
 from ckpt_widgets.model.ties import differ, implied_keys, shared_storage
 
 
+class Combination(Checkpoint):
+    """It remembers its terms, so that the editor can write the call again."""
+
+    sources: list[Checkpoint]
+    weights: list[float]
+
+
 def combine(sources: Iterable[Any], weights: Iterable[float] | None = None) -> Checkpoint:
     """The weighted sum of the sources, by default their mean. No value is read until the result's is.
 
@@ -56,7 +63,9 @@ def combine(sources: Iterable[Any], weights: Iterable[float] | None = None) -> C
     # Its own stamp, or it would compare equal to the first source.
     contents = replace(first.contents, groups=groups, name=name, problems=problems, stamps=[object()])
     contents.made_of = tuple(each for model in models for each in (*model.contents.made_of, model.records))
-    return Checkpoint(contents)
+    combination = Combination(contents)
+    combination.sources, combination.weights = models, list(factors)
+    return combination
 
 
 def _checked_weights(weights: Iterable[float] | None, count: int) -> Sequence[float]:

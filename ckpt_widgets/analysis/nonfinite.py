@@ -40,6 +40,10 @@ class NonFinite:
         """The indices of the first few."""
         return [self._element(position) for position in self.positions[:most]]
 
+    def gravest(self) -> tuple[int, ...]:
+        """The first NaN, or else the first infinity."""
+        return self._element(self.positions[np.isnan(self.values).argmax()])
+
     def stops(self, most: int) -> list[tuple[int, ...]]:
         """Elements to visit in turn: all of them, or where they are many, the first of each row."""
         if self.count <= most or len(self.shape) < 2:
@@ -61,7 +65,8 @@ class NonFinite:
             return "in every element"
         elements = [list(element) for element in self.elements()]
         if self.count <= _FEW:
-            return f"at {listed(elements)}"
+            # In the order in which `sentence` counts them.
+            return f"at {listed(elements[at] for at in np.argsort(~np.isnan(self.values), kind='stable'))}"
         named = [axis for axis in range(len(self.shape)) if self.ranges(axis)]
         for axis in named:
             if np.count_nonzero(self.along[axis]) * prod(self.shape) == self.count * self.shape[axis]:

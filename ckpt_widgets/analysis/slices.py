@@ -41,12 +41,12 @@ def read_slice(
 ) -> Slice:
     """Evenly spaced elements of the plane through `index`; with `zoom`, all those around `index`.
 
-    With `bad`, no NaN or infinity is sampled away, and the default plane is that of the first.
+    With `bad`, no NaN or infinity is sampled away, and the default plane is that of the gravest.
     """
     ndim = len(record.shape)
     rows, columns = _longest_axes(record.shape) if axes is None else axes
     if index is None:
-        index = bad.elements(1)[0] if bad and bad.count else [0] * ndim
+        index = bad.gravest() if bad and bad.count else [0] * ndim
     at = list(index)
     if len(at) != ndim or 0 in record.shape or (rows == columns != -1) or not {rows, columns} <= {*range(-1, ndim)}:
         raise CheckpointError(f"A tensor of shape {list(record.shape)} has no such slice.")

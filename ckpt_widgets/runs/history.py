@@ -141,7 +141,9 @@ def read_history(
         parts, figures = _joined(last.parts, last.figures[:kept], parts, figures)
     opened.steps = steps
     if others := other_networks(steps[-1].checkpoint):
-        opened.notes.append(f"Checked for NaN only, and not for jumps: {listed(others)}. group= follows one of those.")
+        opened.notes.append(
+            f"Checked for NaN only, and not for jumps: {listed(others)}. Follow one of those with group=."
+        )
     history = History(steps, opened.unit, parts, figures, read_losses(opened), opened.skipped, opened.notes)
     sound = next(iter(np.flatnonzero(history.flags.any(axis=1))), len(steps))
     read = {position: fault for position, fault in last.optimizer_faults.items() if position < kept} if last else {}

@@ -64,6 +64,13 @@ class Run:
         """How many steps there seem to be. It opens none."""
         return len(self._sources if self._folder is None else self._series(self._folder).entries)
 
+    def in_group(self, group: str) -> "Run":
+        """The same steps, following that group. Itself if it does so already, or if its steps have no such group."""
+        last = (self._steps or self.open().steps)[-1].checkpoint
+        if group == last.group or group not in last.contents.groups:
+            return self
+        return Run(self._sources if self._folder is None else self._folder, group)
+
     def open(self) -> Opened:
         """The steps as they are now. One that has not changed since the last call is the same object."""
         opened, by_number = Opened(), {step.number: step for step in self._steps}

@@ -170,7 +170,7 @@ class DiffPanel(Panel):
         if self._rules_error():
             return
         own, other, plan = self.scope.checkpoint, self._other(), self._plan()
-        self.watch_models(self.scope.live, live_of(self._compare_object))
+        self.watch_models(self.scope.origin, other if live_of(self._compare_object) is None else self._compare_object)
         self.start_job("diff", lambda progress: _compare(own, other, plan, progress), lambda it: self._show(it, plan))
 
     def _other(self) -> Checkpoint:

@@ -127,6 +127,7 @@ class Footprint(View):
 
         `scheme` is "int8", "float8" or "int4". A tensor that stays as it is has no error, and its stored size.
         """
+        self._panel.watch_anew()
         checkpoint = self.checkpoint
         with progress_bar(f"Measuring {scheme}") as progress:
             measurement = measure(checkpoint, scheme, progress)

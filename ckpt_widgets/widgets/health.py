@@ -173,7 +173,7 @@ class HealthPanel(Panel):
         def work(progress: Progress) -> Examination:
             return examine(checkpoint, progress=progress, on_stage=on_stage)
 
-        self.watch_models(self.scope.live)
+        self.watch_models(self.scope.origin)
         self.start_job("scan", work, self._show)
 
     def _selected(self, rows: pd.DataFrame, *ignoring: str) -> pd.DataFrame:

@@ -43,6 +43,7 @@ class Cost:
     kept: int
     non_finite: int  # weights that are not kept and cannot be quantized
     note: str
+    is_outdated: bool  # the model has changed since it was measured
     rules: str
 
 
@@ -66,6 +67,16 @@ class QuantizingPanel(Panel):
         self._exported: Exported | None = None
         self._exported_rules = ""
 
+    def watch_anew(self) -> None:
+        """Before a measurement. Those of a model that has changed since are dropped, and the kept modules stay."""
+        with self.scope.lock:
+            kept = self._kept
+            if self.is_outdated:
+                self._measured = {}
+            self.scope.refresh()
+            self._kept = kept
+            self.watch_models(self.scope.origin)
+
     def remember(self, measurement: Measurement) -> None:
         with self.scope.lock:
             self._measured[measurement.scheme] = measurement
@@ -73,6 +84,7 @@ class QuantizingPanel(Panel):
 
     @answers
     def start_measuring(self) -> None:
+        self.watch_anew()
         self.start_job("measure", partial(measure, self.scope.checkpoint, self.scheme), then=self.remember)
 
     @answers
@@ -104,6 +116,7 @@ class QuantizingPanel(Panel):
             kept=int(is_kept.sum()),
             non_finite=int(changed["rel_l2"].isna().sum()),
             note=measurement.note,
+            is_outdated=self.is_outdated,
             rules=self._rules(),
         )
 
@@ -114,6 +127,8 @@ class QuantizingPanel(Panel):
         from ckpt_widgets.export import DestinationExistsError
 
         checkpoint, rules, folder = self.scope.checkpoint, self._rules(), path.strip().strip("\"'")
+        if self.is_outdated:
+            raise CheckpointError("The model has changed since it was measured. Press Measure again.")
         if not folder:
             raise CheckpointError("Type the name of a folder first.")
         if not rules:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from ckpt_widgets.runs.pictures import Metric, Picture, Rows, picture_of
 from ckpt_widgets.runs.steps import Run, Step
 from ckpt_widgets.runs.verdict import Verdict, judge, worst_first
 from ckpt_widgets.widgets.base import Panel, Scope, Tone, answers
+from ckpt_widgets.widgets.base.options import name_controls
 from ckpt_widgets.widgets.base.panel import Request
 from ckpt_widgets.widgets.base.static import table_html
 from ckpt_widgets.widgets.reading import bytes_to_read, finish_job
@@ -69,6 +70,7 @@ class TimelinePanel(Panel):
         self._run, self._show = run, show
         self.is_lazy = run is None
         self._result: tuple[History, Verdict] | None = None
+        self._contents = scope.checkpoint.contents
 
     def finish(self) -> tuple[History, Verdict]:
         """Wait for the reading, or do it now. Call it without the lock."""
@@ -77,6 +79,16 @@ class TimelinePanel(Panel):
         if self._result is None or self.jobs["read"].error:
             raise CheckpointError(self.jobs["read"].error or "The reading of the steps was cancelled.")
         return self._result
+
+    def scope_opened(self) -> None:
+        """It outlasts a change of step, but follows the Group menu."""
+        before, self._contents = self._contents, self.scope.checkpoint.contents
+        run = self._run.in_group(self.scope.checkpoint.group) if self._run and before is self._contents else self._run
+        if run is not self._run:
+            self._run, self._result = run, None
+            if "read" in self.jobs:
+                self.read()
+        super().scope_opened()
 
     def is_relevant(self) -> bool:
         return self._run is not None
@@ -117,6 +129,7 @@ class TimelinePanel(Panel):
         numbers, losses = [step.number for step in history.steps], history.losses
         values = [losses.values.get(number) for number in numbers] if losses else []
         has_experts = any(expert is not None for expert in history.experts)
+        verdict = replace(verdict, lines=list(map(name_controls, verdict.lines)))
         return Summary(verdict, history.unit, numbers, losses.name if losses else "", values, has_experts)
 
     @answers

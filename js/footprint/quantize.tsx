@@ -32,7 +32,8 @@ export function Quantize() {
   const call = useCall();
   const job = useJob("footprint", "measure");
   const [scheme, setScheme] = useSetting("footprint", "scheme");
-  const cost = useQuery("footprint.cost").data;
+  const measured = useQuery("footprint.cost").data;
+  const cost = measured?.is_outdated ? undefined : measured;
   const actions = (
     <>
       <Segmented label="Scheme" value={scheme} options={SCHEMES} onChange={setScheme} />
@@ -48,6 +49,7 @@ export function Quantize() {
   return (
     <Section title="Quantize" actions={actions}>
       <JobProgress job={job} label="Measuring" />
+      {measured?.is_outdated && <Notice tone="warning">The model has changed since it was measured.</Notice>}
       {!cost && <span class="muted small">Measure reads every weight, and gives its real error and size.</span>}
       {cost && cost.quantized + cost.kept === 0 && <Notice tone="warning">No weight here can be quantized.</Notice>}
       {cost && cost.quantized + cost.kept > 0 && (

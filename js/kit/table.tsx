@@ -42,6 +42,7 @@ interface TableProps<Row> {
 }
 
 const OVERSCAN = 6;
+const [NAME_WIDTH, TEXT_WIDTH, GAP] = [120, 72, 10];
 const MAX_SCROLL_PIXELS = 8e6; // browsers cap an element's height
 
 /** A grid that draws only the rows in view. It is one tab stop; the arrow keys move within it. */
@@ -138,7 +139,15 @@ export function Table<Row>(props: TableProps<Row>) {
     );
   };
 
-  const tracks = columns.map(({ width = "1fr" }) => (typeof width === "number" ? `${width}px` : `minmax(0, ${width})`));
+  // In a narrow widget the table scrolls sideways, since a name that is cut to one letter says nothing.
+  const named = columns.findIndex(({ width }) => typeof width !== "number");
+  const least = columns.map(({ width }, at) =>
+    typeof width === "number" ? width : at === named ? NAME_WIDTH : TEXT_WIDTH,
+  );
+  const tracks = columns.map(({ width = "1fr" }, at) =>
+    typeof width === "number" ? `${width}px` : `minmax(${least[at]}px, ${width})`,
+  );
+  const leastWidth = least.reduce((sum, width) => sum + width + GAP, 6);
   const roles = {
     role: props.nesting ? "treegrid" : "grid",
     "aria-label": props.label,
@@ -146,7 +155,7 @@ export function Table<Row>(props: TableProps<Row>) {
   } as const;
   const active = { "aria-activedescendant": cursor >= first && cursor < last ? `${id}-${cursor}` : undefined };
   return (
-    <div class="table" style={{ "--columns": tracks.join(" ") }}>
+    <div class="table" style={{ "--columns": tracks.join(" "), "--least-width": `${leastWidth}px` }}>
       {/* biome-ignore lint/a11y/noStaticElementInteractions: its role is in `roles` */}
       <div
         {...roles}

@@ -8,6 +8,7 @@ export interface Cost {
   kept: number;
   non_finite: number;
   note: string;
+  is_outdated: boolean;
   rules: string;
 }
 

@@ -59,3 +59,10 @@ def test_a_lone_value_shows_after_more_than_can_be_remembered(monkeypatch):
     bad = locate_nonfinite(record)
     assert len(bad.positions) < bad.count
     assert np.isnan(read_slice(record, bad=bad).values[-1, -1])
+
+
+def test_a_nan_comes_before_an_earlier_infinity():
+    values = np.zeros((3, 2, 2), "f4")
+    values[1, 0, 0], values[2, 1, 1] = np.inf, np.nan
+    bad = locate_nonfinite(Checkpoint({"w": values}).records["w"])
+    assert bad.gravest() == (2, 1, 1) and bad.sentence == "1 NaN and 1 Inf, at [2, 1, 1], [1, 0, 0]."

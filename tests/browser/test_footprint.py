@@ -44,3 +44,24 @@ def test_the_what_if_says_that_a_filter_is_on(notebook):
     expect(widget).to_contain_text("of everything")
     widget.get_by_role("searchbox").fill("down")
     expect(widget).to_contain_text("of the selected tensors")
+
+
+def test_a_measurement_goes_stale_with_its_live_model(notebook):
+    widget = notebook.show(
+        "import torch, ckpt_widgets as cw\nlive = torch.nn.Sequential(torch.nn.Linear(500, 500))\ncw.Footprint(live)"
+    )
+    widget.get_by_role("button", name="Measure").click()
+    totals = widget.get_by_label("The whole model, quantized")
+    expect(totals).to_contain_text("1 MB as stored")
+    notebook.run("live.half();")
+    expect(widget).to_contain_text("The model has changed since it was measured.")
+    expect(totals).to_be_hidden()
+    widget.get_by_role("button", name="Measure").click()
+    expect(totals).to_contain_text("501 kB as stored")
+
+
+def test_names_stay_readable_in_a_narrow_widget(notebook):
+    widget = notebook.show(
+        f"{MODEL}import ipywidgets\nipywidgets.Box([cw.Footprint(model)], layout={{'width': '440px'}})"
+    )
+    assert widget.get_by_role("columnheader", name="Module").bounding_box()["width"] >= 120

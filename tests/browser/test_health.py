@@ -304,3 +304,14 @@ def test_a_saved_page_asks_nothing_that_it_cannot_answer(browser, weights, tmp_p
         widget.get_by_role("button", name="Statistics").click()
         expect(rows(widget.get_by_role("tabpanel", name="Health"))).to_have_count(10)
         expect(widget.locator(".notice", has_text="saved page")).to_have_count(0)
+
+
+def test_a_comparison_goes_stale_when_a_file_is_saved_again(notebook, weights, saved):
+    _, panel = explore(
+        notebook, "Diff", f"{saved('a.safetensors', weights)}, compare={saved('b.safetensors', weights)}"
+    )
+    expect(panel.locator(".tone-ok")).to_contain_text("the same")
+    saved("b.safetensors", {"other": torch.ones(1)})
+    notebook.run("pass")
+    expect(panel).to_contain_text("has changed since this comparison.")
+    expect(panel.locator(".tone-ok")).to_have_count(0)

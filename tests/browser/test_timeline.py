@@ -2,6 +2,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import torch
 from playwright.sync_api import expect
 
 import ckpt_widgets as cw
@@ -57,3 +58,19 @@ def test_a_saved_page_has_the_timeline(browser, tmp_path):
         saved.widgets.get_by_role("button", name="NaN and Inf").click()
         saved.widgets.get_by_label("Heatmap of the run").hover(position=cell(saved.widgets, 1, 5))
         expect(saved.widgets.locator(".tooltip")).to_contain_text("layers.1 at step 120NaN and Inf values: 1 NaN")
+
+
+def test_it_follows_the_group_menu(notebook, tmp_path):
+    for step in range(4):
+        weights = {key: torch.from_numpy(values) for key, values in weights_at(step).items()}
+        ema = {key: values * (1e3 if step == 3 else 2) for key, values in weights.items()}
+        torch.save({"model": weights, "ema": ema}, tmp_path / f"step_{step}.pt")
+    widget = notebook.show(f"import ckpt_widgets as cw; w = cw.RunTimeline({str(tmp_path)!r}); w")
+    timeline = widget.locator("[data-panel=timeline]")
+    expect(timeline).to_contain_text("Follow one of those with the Group menu.")
+    widget.get_by_label("Group").select_option(index=1)
+    expect(timeline.get_by_role("alert")).to_contain_text("The first bad step is 3")
+    timeline.get_by_role("button", name="Average these").click()
+    expect(timeline).to_contain_text("The mean of 3 steps, from 0 to 2")
+    mean = notebook.value("w.checkpoint['layers.0.weight']")
+    assert np.array(mean) == pytest.approx(2 * weights_at(1)["layers.0.weight"], abs=1e-6)

@@ -1,5 +1,6 @@
 import sys
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -158,3 +159,22 @@ def test_the_python_cell_has_the_last_export_and_replaces_only_that(editor, tmp_
     assert "overwrite" not in editor.to_python()
     editor.export(tmp_path / "out.pt", dtype=torch.float16, progress=lambda *_: None)
     assert editor.to_python().endswith(f"export({str(tmp_path / 'out.pt')!r}, dtype='float16', overwrite=True)\n")
+
+
+@pytest.mark.parametrize("kind", [cw.KeyMappingEditor, cw.CheckpointExplorer])
+def test_an_export_holds_a_live_model_as_it_is_now(tmp_path, kind):
+    model = torch.nn.Linear(2, 2)
+    converter = cw.Converter(model)
+    with closing(kind(model)) as widget:
+        model.half().weight.data.fill_(7)
+        torch.testing.assert_close(load_file(widget.export(tmp_path / "a.safetensors").path), dict(model.state_dict()))
+    with pytest.warns(CheckpointWarning, match="other tensors now"):
+        converter.export(tmp_path / "b.safetensors")
+
+
+def test_the_cell_repeats_a_combination(tmp_path, source, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_file(source, "a.safetensors")
+    with closing(cw.KeyMappingEditor(cw.combine(["a.safetensors"] * 2, [1, 2]))) as editor:
+        exec(editor.to_python(), {})
+    torch.testing.assert_close(load_file("converted.safetensors"), {key: 3 * each for key, each in source.items()})

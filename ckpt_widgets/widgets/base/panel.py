@@ -9,7 +9,7 @@ from ckpt_widgets.core.tasks import Progress
 from ckpt_widgets.widgets.base.jobs import Job, JobStatus
 from ckpt_widgets.widgets.base.options import Options
 from ckpt_widgets.widgets.base.scope import Scope
-from ckpt_widgets.widgets.base.watching import Watch, stamp_of_weights
+from ckpt_widgets.widgets.base.watching import Watch, stamper_of
 from ckpt_widgets.widgets.base.wire import Tone, describe_error
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -98,11 +98,11 @@ class Panel(Options):
         self.scope.publish()
 
     def watch_models(self, *models: Any) -> None:
-        """From now on, notice when a cell changes one of these live models or state_dicts. None stands for a file."""
+        """From now on, notice when a cell changes one of these live models or state_dicts, or a checkpoint's files."""
         if self._watch:
             self._watch.stop()
-        lives = [model for model in models if model is not None]
-        self._watch = Watch(lambda: list(map(stamp_of_weights, lives)), self.changed) if lives else None
+        stampers = list(map(stamper_of, models))
+        self._watch = Watch(lambda: [stamp() for stamp in stampers], self.changed) if stampers else None
 
     @property
     def is_outdated(self) -> bool:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.formats.contents import Contents
+from ckpt_widgets.widgets.base.watching import has_new_tensors
 from ckpt_widgets.widgets.base.wire import Tone
 
 _Result = TypeVar("_Result")
@@ -58,6 +59,11 @@ class Scope:
     @property
     def selection(self) -> pd.DataFrame:
         return self.frame()
+
+    @property
+    def origin(self) -> Any:
+        """What a verdict on the open tensors must watch."""
+        return self.checkpoint if self.live is None else self.live
 
     def mask(self, *ignoring: str) -> np.ndarray:
         """Which rows of the checkpoint's frame pass the filters, but for the facets named."""
@@ -109,6 +115,11 @@ class Scope:
         """A live model gets new tensors from `.half()` or `.to()`, while the records still point at the old ones."""
         if self.live is not None:
             self.open(Checkpoint(self.live, self.checkpoint.group), self.live)
+
+    def refresh(self) -> None:
+        """Like `reopen`, but only if the model has new tensors, so that other views keep their results."""
+        if self.live is not None and has_new_tensors(self.live, Checkpoint(self.checkpoint.contents)):
+            self.reopen()
 
     def open(self, checkpoint: Checkpoint, source: Any = None) -> None:
         with self.batch():

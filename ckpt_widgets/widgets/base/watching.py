@@ -1,10 +1,12 @@
-"""Noticing that a cell has changed a live model, so that no verdict outlives what it was about."""
+"""Noticing that a cell has changed a live model or a file, so that no verdict outlives what it was about."""
 
+import os
 import sys
 import weakref
 import zlib
 from collections.abc import Callable, Container
 from contextlib import suppress
+from functools import partial
 from inspect import isroutine
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from ckpt_widgets.verify.frameworks.base import named_leaves
 
 # This much is read after each cell, so it must not be felt.
 _MOST_TENSORS, _BYTES_OF_EACH = 2000, 2**14
+_CONFIGS = ("config", "cfg", "args", "hparams")
 
 
 class Watch:
@@ -60,6 +63,15 @@ def stamp_of_weights(live: Any, only: Container[str] | None = None) -> WeightSta
     return WeightStamp(forms, values, counts)
 
 
+def stamper_of(source: Any) -> Callable[[], object]:
+    """For a live model or state_dict, or for the files of a `Checkpoint`."""
+    if not isinstance(source, Checkpoint):
+        return partial(stamp_of_weights, source)
+    names = {blob.name for blob in {record.blob for record in source.records.values()} if blob}
+    files = list(filter(os.path.isfile, names))
+    return lambda: [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
+
+
 def has_new_tensors(live: Any, opened: Checkpoint) -> bool:
     """`.half()`, `.to()` or a new layer gives a model new tensors, while `opened` still reads the old ones."""
     now, then = stamp_of_weights(live), stamp_of_weights(opened)
@@ -91,7 +103,8 @@ def _write_counts(live: Any) -> dict[str, int]:
 
 def _settings(layer: Any) -> dict[str, object]:
     public = {name: value for name, value in vars(layer).items() if not name.startswith("_") and name != "training"}
-    settings = {name: value for name, value in public.items() if _is_plain(value) or isroutine(value)}
+    settings = _plain_parts(public) | {name: value for name, value in public.items() if isroutine(value)}
+    settings |= {name: _plain_parts(vars(public[name])) for name in _CONFIGS if hasattr(public.get(name), "__dict__")}
     if (torch := sys.modules.get("torch")) and isinstance(layer, torch.nn.Module):
         unsaved = public | {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set}
         tensors = {name: each for name, each in unsaved.items() if torch.is_tensor(each) and not each.grad_fn}
@@ -102,8 +115,17 @@ def _settings(layer: Any) -> dict[str, object]:
     return settings
 
 
+def _plain_parts(values: dict[Any, Any], depth: int = 2) -> dict[Any, object]:
+    """A copy of its numbers and texts, and of those in the dicts inside it."""
+    public = {name: value for name, value in values.items() if not str(name).startswith("_")}
+    inner = {
+        name: _plain_parts(value, depth - 1) for name, value in public.items() if isinstance(value, dict) and depth
+    }
+    return {name: repr(value) for name, value in public.items() if _is_plain(value)} | inner
+
+
 def _is_plain(value: object) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str)
+    return all(map(_is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str)
 
 
 def _after_each_cell(method: "weakref.WeakMethod[Callable[[], None]]") -> Callable[[], None]:

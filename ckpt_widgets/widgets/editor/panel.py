@@ -24,6 +24,7 @@ from ckpt_widgets.rules.proposal import appended
 from ckpt_widgets.verify.frameworks import is_live_model
 from ckpt_widgets.widgets.base import Page, Panel, Scope, Tone, answers
 from ckpt_widgets.widgets.base.panel import Request
+from ckpt_widgets.widgets.base.scope import live_of
 from ckpt_widgets.widgets.base.watching import has_new_tensors
 from ckpt_widgets.widgets.editor import describing
 from ckpt_widgets.widgets.editor.draft import Draft, same_mapping
@@ -94,6 +95,7 @@ class EditorPanel(Panel):
         return rules if rules == self.rules else read_rules(rules)
 
     def export(self, path: str | os.PathLike[str], **options: Any) -> ExportReport:
+        self._open_models_again()
         report = self._form.export(self._snapshot(), path, options)
         self._form.choose(path, options)
         return report
@@ -265,6 +267,7 @@ class EditorPanel(Panel):
 
     @answers
     def start_export(self, path: str, options: dict[str, str], overwrite: bool = False) -> None:
+        self._open_models_again()
         converter, path = self._snapshot(), _typed_path(path)
         self._form.choose(path, options)
         stated = {**options, "overwrite": overwrite}
@@ -296,9 +299,10 @@ class EditorPanel(Panel):
 
     def _open_models_again(self) -> None:
         with self.scope.lock:
+            self.scope.refresh()
             plan = (converter := self.draft.converter).as_plan()
             sides = (plan.source_object, plan.source), (plan.target_object, plan.target)
-            if any(is_live_model(model) and opened and has_new_tensors(model, opened) for model, opened in sides):
+            if any(live_of(model) is not None and opened and has_new_tensors(model, opened) for model, opened in sides):
                 self._switch_to(converter.with_target(plan.target_object).with_source(plan.source_object))
             self.changed()
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from ckpt_widgets.analysis.combining import Combination
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.converter import Converter
 from ckpt_widgets.rules import read_rules
@@ -28,7 +29,10 @@ class _Speller:
             return name
         if isinstance(value, os.PathLike):
             return f"Path({os.fspath(value)!r})"
-        if isinstance(value, Checkpoint) and value.contents.files:
+        if isinstance(value, Combination):
+            terms = (self.spell(each, f"{fallback}_{number}") for number, each in enumerate(value.sources, 1))
+            return f"cw.combine([{', '.join(terms)}], {value.weights!r})"
+        if isinstance(value, Checkpoint) and value.contents.files and not value.contents.made_of:
             return f"cw.Checkpoint({value.name!r}, group={value.group!r})"
         if (type(value).__module__, type(value).__name__) == ("torch", "dtype"):
             return repr(str(value).removeprefix("torch."))

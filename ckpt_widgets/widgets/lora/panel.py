@@ -59,7 +59,7 @@ class LoraPanel(Panel, LoraSettings):
         if self._reading or self._error or "scan" in self.jobs:
             return
         if is_instant(self.scope.checkpoint):
-            self.watch_models(self.scope.live)
+            self.watch_models(self.scope.origin)
             try:
                 self._reading = self._read()
             except CheckpointError as error:
@@ -124,7 +124,7 @@ class LoraPanel(Panel, LoraSettings):
     @answers
     def scan(self) -> None:
         self._error = ""
-        self.watch_models(self.scope.live)
+        self.watch_models(self.scope.origin)
         self.start_job("scan", self._read, then=lambda reading: setattr(self, "_reading", reading))
 
     @answers

@@ -58,6 +58,8 @@ def save_repaired(
     verdict = (
         f"It is still flagged: {scan.findings[0].text}." if is_flagged else "It holds no NaN, infinity or outlier."
     )
+    if is_flagged and "holds whole" in verdict:
+        verdict += " To leave that module out, use Adapter(path).without(modules=[name]) in a cell."
     if experts:
         updates = counted(len(experts), "update")
         verdict = f"Took {updates} from {earlier.strip()}. {verdict}" if donor else f"Zeroed {updates}. {verdict}"
