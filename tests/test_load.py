@@ -311,3 +311,23 @@ def test_a_tensor_does_not_go_to_another_layer_for_its_size_alone():
     config = transformers.BertConfig(**sizes, vocab_size=9)
     report = cw.load(transformers.BertForQuestionAnswering(config), transformers.BertForPreTraining(config))
     assert having(report, "kept") == ["qa_outputs.bias", "qa_outputs.weight"]
+
+
+def test_extra_state_reaches_a_wrapped_module_and_is_named_where_nothing_takes_it():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    class Telling(nn.Linear):
+        def get_extra_state(self):
+            return "told"
+
+    source, model = (nn.Sequential(checkpoint_wrapper(Scaled(2, 2)), Telling(2, 2)) for _ in range(2))
+    source[0]._checkpoint_wrapped_module.state = {"scale": 5.0}
+    with pytest.warns(cw.CheckpointWarning, match=r"cannot take it: 1\._extra_state"):
+        cw.load(model, source.state_dict())
+    assert model[0].state == {"scale": 5.0}
+
+
+def test_two_factors_are_not_taken_for_a_weight_norm():
+    factors = {f"0.parametrizations.weight.original{n}": torch.ones(shape) for n, shape in enumerate([(4, 2), (2, 6)])}
+    report = cw.load(nn.Sequential(nn.Linear(6, 4)), factors | {"0.bias": torch.ones(4)})
+    assert having(report, "kept") == ["0.weight"]

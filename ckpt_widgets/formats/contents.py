@@ -55,6 +55,7 @@ class Contents:
     nesting: Nesting | None = None  # of the one file or object that holds the weights, if it has containers
     nestings: dict[str, Nesting] = field(default_factory=dict)  # the same for each file of a folder, by name
     made_of: tuple[Tensors, ...] = ()  # of a lazy checkpoint: its sources, which may hold more than it does
+    aliases: dict[str, str] = field(default_factory=dict)  # of a new adapter: its base's keys in memory, to the file's
     has_code: bool = False  # of the model, as a TorchScript file has
     pieces: dict[TensorRecord, Piece] = field(default_factory=dict)
     joined: dict[TensorRecord, Joined] = field(default_factory=dict)

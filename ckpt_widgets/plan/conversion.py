@@ -90,13 +90,13 @@ class Conversion:
         return found
 
     def checkpoint(self) -> Checkpoint:
-        donor = (self.source if self.target is None else self.target).contents
+        sidecars = (self.source if self.target is None else self.target).contents.sidecars
         own, name = self.source.contents, f"{self.source.name}, converted"
         # Some libraries describe their quantized weights in the metadata.
         meta = own.meta if self.source.quantized else {}
-        contents = Contents({MAIN_GROUP: self.records}, meta, name=name, sidecars=donor.sidecars, gaps=own.gaps)
-        is_whole = len(own.groups) == 1 and not (self.dropped or self.transformed or self.cast)
-        contents.folder, contents.made_of = donor.folder, (*own.made_of, *(() if is_whole else own.groups.values()))
+        contents = Contents({MAIN_GROUP: self.records}, meta, name=name, sidecars=sidecars, gaps=own.gaps)
+        contents.folder = own.folder if self.target is None else None
+        contents.made_of = (*own.made_of, *own.groups.values())
         return Checkpoint(contents)
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:

@@ -56,9 +56,7 @@ def flag_parts(
         natural = np.array([_natural_size(part) for part in parts])
         flags[_jumps(size, move, typical, natural, is_learnt, spans) & is_learnt] = JUMP
     flags[(size > _HUGE) & is_learnt & (role != roles.VECTOR) & (flags != JUMP)] = HUGE
-    # A bare vector with the same infinities from the first step on is a table of bounds.
-    is_bound = (role == roles.VECTOR) & (len(figures) > 1) & (figures[..., INF] == figures[:1, :, INF]).all(axis=0)
-    flags[(figures[..., INF] > 0) & (role != roles.SENTINEL) & ~is_bound] = HAS_INF
+    flags[(figures[..., INF] > 0) & (role != roles.SENTINEL)] = HAS_INF
     flags[figures[..., NAN] > 0] = HAS_NAN
     return flags
 

@@ -116,7 +116,8 @@ def _series(folder: Location, pattern: str, members: list[Location]) -> Series:
 def _starts_anew(steps: list[int], epochs: list[int]) -> bool:
     """Whether steps are counted within each epoch, and the epochs alone do not tell the entries apart."""
     pairs = sorted(set(zip(epochs, steps, strict=True)))
-    return len(set(epochs)) < len(pairs) and any(after[1] <= before[1] for before, after in pairwise(pairs))
+    falls = [after[1] < before[1] for before, after in pairwise(pairs) if after[0] != before[0]]
+    return len(set(epochs)) < len(pairs) and bool(falls) and all(falls)
 
 
 def _rank(series: Series) -> tuple[bool, bool, int]:

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
+from copy import copy
 from itertools import chain
 from typing import IO, Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from ckpt_widgets.core.dtypes import NUMPY, as_bytes, to_torch
 from ckpt_widgets.core.errors import CheckpointError
+from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import iter_blocks, read_array
 from ckpt_widgets.core.wording import listed
 from ckpt_widgets.formats.contents import Tensors
@@ -50,16 +51,31 @@ def load_conversion(model: Any, conversion: Conversion) -> None:
 def _extra_state(model: Any, conversion: Conversion) -> Iterator[None]:
     """Gives a torch model's modules what their `get_extra_state` saved, and takes it back after an error."""
     state = saved_state(conversion.source, conversion.target, conversion.sources, takes_any_entry=False)
-    entries = {str(name): value for name, value in state.entries.items() if str(name).endswith(_EXTRA_STATE)}
-    if lost := [str(name) for name in state.objects if str(name).endswith(_EXTRA_STATE)]:
-        warn_caller(f"Not loaded, as only its own code could rebuild it: {listed(lost)}.")
+    takers = _takers_of_extra_state(model) if state.entries else {}
+    entries = {name: value for name, value in state.entries.items() if name in takers}
+    others = [*state.objects, *(name for name in state.entries if name not in takers)]
+    if lost := [str(name) for name in others if str(name).endswith(_EXTRA_STATE)]:
+        warn_caller(f"Not loaded, as it is no plain data or its module cannot take it: {listed(lost)}.")
+
+    def tensor(key: str, stored: TensorRecord) -> Any:
+        return to_torch(read_array(conversion.records.get(key, stored)).copy())
+
     with ExitStack() as undo:
         for name, value in entries.items():
-            module = model.get_submodule(name.rpartition(".")[0])
-            undo.callback(module.set_extra_state, deepcopy(module.get_extra_state()))
-            module.set_extra_state(replace_tensors(value, name, lambda _, record: to_torch(read_array(record).copy())))
+            undo.callback(takers[name].set_extra_state, copy(takers[name].get_extra_state()))
+            takers[name].set_extra_state(replace_tensors(value, name, tensor))
         yield
         undo.pop_all()
+
+
+def _takers_of_extra_state(model: Any) -> dict[str, Any]:
+    """By the entry's key, which leaves out a wrapper such as that of activation checkpointing."""
+    takers = {}
+    for path, module in model.named_modules() if hasattr(model, "named_modules") else ():
+        if sum("set_extra_state" in vars(kind) for kind in type(module).__mro__) > 1:
+            names = [name for name in path.split(".") if name and not name.endswith("_wrapped_module")]
+            takers[".".join([*names, _EXTRA_STATE])] = module
+    return takers
 
 
 def _load(model: Any, own: Tensors, new: Tensors, may_alias: bool) -> None:

@@ -279,5 +279,5 @@ def test_the_optimizers_moments_are_judged_with_the_weights(tmp_path):
 
 
 def test_a_negative_variance_is_an_error():
-    found = findings({"bn.running_var": torch.tensor([1.0, -0.5]), "bn.running_mean": torch.tensor([1.0, -0.5])})
+    found = findings({"bn.running_var": torch.tensor([1.0, -0.5]), "log_running_var": torch.tensor([1.0, -0.5])})
     assert found[["key", "finding", "severity"]].to_numpy().tolist() == [["bn.running_var", "negative", "error"]]

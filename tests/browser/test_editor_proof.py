@@ -159,9 +159,9 @@ source.register_forward_pre_hook(wait)"""
     expect(search).to_be_focused()
 
 
-@pytest.mark.parametrize("change", ["target.config.depth = 2", "target.gains['a'] = [2.0]"])
+@pytest.mark.parametrize("change", ["target.config.depth = 2", "target.cfg['a'] = [2.0]"])
 def test_a_changed_config_makes_the_proof_stale(show, notebook, change):
-    settings = "import types\ntarget.config, target.gains = types.SimpleNamespace(depth=3), {'a': [1.0]}\n"
+    settings = "import types\ntarget.config, target.cfg = types.SimpleNamespace(depth=3), {'a': [1.0]}\n"
     editor = show(f"source, target, {RIGHT!r}, example_inputs=x", MODELS + settings)
     editor.button("Verify").click()
     expect(proof_of(editor).locator(".tone-ok")).to_have_count(1)

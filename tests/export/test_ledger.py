@@ -351,3 +351,19 @@ def test_a_converted_checkpoint_brings_its_folders_files(tmp_path):
     source = folder_with(tmp_path / "in", {"vocab.txt": "a"})
     step = cw.Converter(source, rules="q_proj | transpose").checkpoint()
     assert files_below(export(step, tmp_path / "out").path) == files_below(source)
+
+
+@pytest.mark.parametrize("rules", ["probe | drop", "probe | scale 2", "probe -> other"])
+def test_a_converted_checkpoint_brings_no_old_tensors_back(tmp_path, rules):
+    step = cw.Converter(folder_with(tmp_path / "in", {"probe.safetensors": {"probe.w": torch.ones(2)}}), rules=rules)
+    out = export(step.checkpoint(), tmp_path / "out").path
+    assert not (out / "probe.safetensors").exists()
+    torch.testing.assert_close(dict(cw.Checkpoint(out)), dict(step.state_dict()))
+
+
+def test_a_link_in_a_pipeline_is_not_followed(tmp_path):
+    private = pipeline_in(tmp_path / "private", ["vae"]) / "vae"
+    (private / "notes.txt").write_text("private")
+    (pipeline_in(tmp_path / "in", ["unet"]) / "spare").symlink_to(private)
+    with warnings.catch_warnings(record=True):
+        assert not list(export(tmp_path / "in", tmp_path / "out").path.rglob("notes.txt"))

@@ -268,7 +268,7 @@ def test_a_file_with_the_models_code_is_kept(tmp_path, is_scripted):
         (lambda path: cw.Converter(path, rules="l.0 | drop").checkpoint(), True),
         (lambda path: cw.Converter(cw.Converter(path, rules="w | slice 0 0:2").checkpoint()).checkpoint(), True),
         (lambda path: cw.combine([WEIGHTS, path]), True),
-        (lambda path: cw.Converter(path, rules="w -> weight").checkpoint(), False),
+        (cw.Checkpoint, False),
     ],
 )
 def test_the_file_behind_a_lazy_source_is_kept_unless_the_output_holds_it(tmp_path, make, is_kept):

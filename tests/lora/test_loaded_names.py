@@ -74,6 +74,14 @@ def test_an_adapter_merges_into_the_file_and_is_ported_for_peft(tmp_path, name, 
     assert_same_logits(type(model).from_pretrained(merged), adapted)
     ported = cw.Adapter(adapter).through(cw.Converter(base)).export(tmp_path / "ported").path
     assert_same_logits(peft.PeftModel.from_pretrained(model, ported), adapted)
+    bare = cw.Converter(cw.Converter(base).state_dict(), adapter=cw.Adapter(adapter).through(cw.Converter(base)))
+    torch.testing.assert_close(dict(bare.state_dict()), dict(cw.Checkpoint(merged)))
+
+
+def test_the_names_that_rules_give_are_not_taken_back(tmp_path):
+    adapter = cw.Adapter(trained(saved("GPTNeoXForCausalLM", tmp_path), lora(target_modules=["dense"])))
+    ported = adapter.through(cw.Converter(tmp_path, rules="embed_out | drop\n^gpt_neox ->"))
+    assert list(ported.modules.index) == ["layers.0.attention.dense"]
 
 
 @pytest.mark.parametrize("name", list(SETTINGS)[:7])

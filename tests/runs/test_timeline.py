@@ -91,6 +91,7 @@ def test_what_is_no_fault_and_what_is():
         (["ep1-ba40-rank0.pt", "ep2-ba80-rank0.pt"], [40, 80]),
         (["ep1-ba40-rank0.pt", "ep1-ba40-rank1.pt", "ep2-ba80-rank0.pt"], None),
         (["epoch_1_iter_5.pt", "epoch_1_iter_9.pt", "epoch_2_iter_5.pt"], [5, 9, 14]),
+        (["epoch=0-step=5.ckpt", "epoch=0-step=9.ckpt", "epoch=1-step=9.ckpt", "epoch=1-step=12.ckpt"], [5, 9, 12]),
         (["model_5.h5", "model_10.h5"], [5, 10]),
         (["checkpoints/global_step5/", "checkpoints/global_step40/", "runs/"], [5, 40]),
         (["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"], None),
@@ -304,7 +305,8 @@ def test_nan_in_another_network_makes_the_step_bad(tmp_path):
 
 def test_a_codebooks_counts_and_a_table_of_bounds_are_sound():
     bounds = np.array([1, np.inf], "f4")
-    steps = [weights_at(step) | {"cluster_size": np.full(8, 99.0 * step, "f4"), "high": bounds} for step in range(3)]
+    steps = [
+        weights_at(step) | {"cluster_size": np.full(8, 99.0 * step, "f4"), "action_high": bounds} for step in range(3)
+    ]
     assert not flagged(cw.timeline(steps))
-    steps[2]["high"] = np.full(2, np.inf, "f4")
-    assert flagged(cw.timeline(steps))[-1] == [2, "high", "inf"]
+    assert flagged(cw.timeline([step | {"pos_embed": bounds} for step in steps]))[0] == [0, "pos_embed", "inf"]

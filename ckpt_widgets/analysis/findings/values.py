@@ -7,6 +7,7 @@ import pandas as pd
 
 from ckpt_widgets.analysis.findings.finding import ERROR, LEARNT, NOTE, WARNING, Finding
 from ckpt_widgets.model.names import roles
+from ckpt_widgets.model.names.words import split_leaf
 
 _FLOAT16_OVERFLOW = 65520  # the least magnitude that rounds to infinity
 
@@ -42,7 +43,7 @@ def constants(table: pd.DataFrame) -> Iterator[Finding]:
 
 def negative_variances(table: pd.DataFrame) -> Iterator[Finding]:
     for key, least in table["min"][(table["min"] < 0) & (table["role"] == roles.BUFFER)].items():
-        if str(key).endswith(("running_var", "_variance")):
+        if split_leaf(str(key))[1] in ("running_var", "moving_variance", "_variance"):
             yield Finding(
                 str(key), "negative", ERROR, f"Goes down to {least:.3g}, but it is a variance. Its root is NaN."
             )

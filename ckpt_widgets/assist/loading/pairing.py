@@ -69,17 +69,20 @@ def prefix_rules(plan: Plan) -> list[Rule]:
 
 def weight_norm_rules(plan: Plan) -> Iterator[Rule]:
     """For layers whose weight norm the model has removed. A direction alone has the weight's shape, not its values."""
-    if not (plan.counts["missing"] and plan.counts["unexpected"]):
+    if not (plan.target and plan.counts["missing"] and plan.counts["unexpected"]):
         return
-    spare = plan.tensors(["unexpected"])
-    for key in plan.origins(["missing"]):
+    spare = {key: record.shape for key, record in plan.tensors(["unexpected"]).items()}
+    for key in filter(plan.target.__contains__, plan.origins(["missing"])):
         stem, _, leaf = key.rpartition(".")
-        for parts in ((f"{leaf}_v", f"{leaf}_g"), [f"parametrizations.{leaf}.original{n}" for n in (1, 0)]):
-            names = [f"{stem}.{part}".lstrip(".") for part in parts]
-            if all(name in spare for name in names):
-                axis = next((axis for axis, size in enumerate(spare[names[1]].shape) if size > 1), None)
+        numbered = [f"parametrizations.{leaf}.original{number}" for number in (1, 0)]
+        for parts, doubt in (([f"{leaf}_v", f"{leaf}_g"], ""), (numbered, "taken for a weight norm")):
+            direction, lengths = names = [f"{stem}.{part}".lstrip(".") for part in parts]
+            if lengths not in spare or spare.get(direction) != (shape := plan.target.records[key].shape):
+                continue
+            axis = next((axis for axis, size in enumerate(spare[lengths]) if size > 1), None)
+            if spare[lengths] in ((), tuple(size if each == axis else 1 for each, size in enumerate(shape))):
                 pattern = Pattern.whole(Name.one_of([Name.key(name) for name in names]))
-                yield Rule(pattern, Name.key(key), ops=[WeightNorm(axis)])
+                yield Rule(pattern, Name.key(key), ops=[WeightNorm(axis)], comment=doubt, check=bool(doubt))
 
 
 def with_suggestions(plan: Plan, adaptations: Adaptations) -> Plan:

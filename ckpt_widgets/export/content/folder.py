@@ -175,7 +175,7 @@ class FolderPlanner:
 
     def _carry_side_files(self, tensors: Tensors, source: Side) -> set[str]:
         """A file beside the model's own, such as another head, is loaded by its name. So it stays a file."""
-        files = source.listing.weights
+        files = {} if source.model.contents.made_of else source.listing.weights  # a lazy source is not as its files
         side = {name: file for name, file in files.items() if not file_names.is_whole_model(file.name)}
         changed = set(self._request.conversion.transformed if self._request.conversion else ())
         carried: set[str] = set()

@@ -48,7 +48,8 @@ class _Lister:
         self.listing = Listing()
         self._model, self._destination, self._whole = model, str(destination), whole
         self._root = os.path.realpath(str(folder.place))
-        self._read = {blob.name for blob in {record.blob for record in model.records.values()} if blob}
+        sources = (model.records, *model.contents.made_of)
+        self._read = {blob.name for blob in {record.blob for each in sources for record in each.values()} if blob}
         self._modules, self._parts = modules_of(folder), kind_of_folder(folder).parts(folder)
         self._add_entries(list(folder.entries.values()), "")
 

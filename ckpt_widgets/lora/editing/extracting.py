@@ -1,6 +1,7 @@
 """The adapter that comes nearest to the difference between a tuned model and its base."""
 
 import re
+from dataclasses import replace
 from math import isfinite
 from typing import Any
 
@@ -59,6 +60,7 @@ def extracted(base: Checkpoint, tuned: Checkpoint, rank: int) -> tuple[Draft, di
     records = {renamed.get(key, key): record for key, record in before.records.items()}
     model = Checkpoint(Contents({MAIN_GROUP: records}, name=base.name, sidecars=base.contents.sidecars))
     draft, keys = draft_for(model, updates, whole, {})
+    draft = replace(draft, origin=Contents({}, aliases={new: old for old, new in renamed.items()}))
     return draft, {path: errors[key] for path, key in keys.items()}
 
 

@@ -70,7 +70,8 @@ class _Port:
         self._saved = {each.key: each.record for each in fit.replacements}
         self._model = plan.source if plan.target is None else plan.target
         # PEFT looks for the layers under the names that they have in memory.
-        self._loaded = as_loaded(config_of(self._model), plan.origins())
+        own = [key for key in plan.origins() if key in self._model]  # its class says nothing of other keys
+        self._loaded = as_loaded(config_of(self._model), own) if own else None
         self._renamed = self._loaded.renamed if self._loaded else {}
 
     def draft(self) -> Draft:
@@ -99,7 +100,8 @@ class _Port:
         saved_modules = [key.rpartition(".")[0] for key in whole if not copies.isdisjoint(origins[key])]
         settings["modules_to_save"] = list(dict.fromkeys(saved_modules)) or None
         draft, _ = draft_for(model, updates, whole, settings, self._prefix(updates))
-        return replace(draft, origin=self._draft.origin)
+        aliases = {new: old for old, new in self._renamed.items()}
+        return replace(draft, origin=replace(self._fit.adapter.checkpoint.contents, aliases=aliases))
 
     def _merged(self, plain: Tensors, *, with_magnitudes: bool) -> Tensors:
         merged = {}

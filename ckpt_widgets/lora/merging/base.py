@@ -84,9 +84,12 @@ class Base:
     def loaded(self) -> Loaded | None:
         return as_loaded(self.config, self.records)
 
-    def learn_aliases(self) -> None:
-        """It imports transformers, so it is only worth it for an adapter with names that the file lacks."""
-        for key, alias in self.loaded.renamed.items() if self.loaded else ():
+    def learn_aliases(self, known: Mapping[str, str]) -> None:
+        """Without `known` ones it imports transformers, so it is only worth it for names that the file lacks."""
+        known = {alias: key for alias, key in known.items() if key in self.records}
+        if not known and self.loaded:
+            known = {alias: key for key, alias in self.loaded.renamed.items()}
+        for alias, key in known.items():
             self.aliases |= {weight_path(alias): weight_path(key), alias: key}
 
     def weight(self, path: str) -> Weight | None:

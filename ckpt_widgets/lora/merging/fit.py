@@ -26,6 +26,7 @@ from ckpt_widgets.lora.reading.modules import ERROR, INFO, WARNING, Note
 from ckpt_widgets.lora.scanning.assumptions import Assumptions, layout_assumptions
 from ckpt_widgets.lora.scanning.summary import problem_notes, rank_notes
 from ckpt_widgets.model.config import VOCABULARY
+from ckpt_widgets.model.config_fit.head import is_in_task_head
 from ckpt_widgets.model.names.adapters import SAVED_COPY, TOKENS, key_in_base, unwrap
 from ckpt_widgets.model.names.kinds import EMBEDDING, kind_of
 from ckpt_widgets.model.names.pipeline_parts import split_part
@@ -162,8 +163,9 @@ def fit_adapter(adapter: AdapterIndex, base: Checkpoint, *, untie: bool = False)
     """It reads the two indexes, and of the values only a row of a head that may be tied."""
     index = Base(base)
     paths = [each.path for each in adapter.changes]
-    if not all(map(index.has, [*(unwrap(path)[0] for path in paths), *map(key_in_base, adapter.saved)])):
-        index.learn_aliases()
+    saved = [key for key in map(key_in_base, adapter.saved) if not is_in_task_head(key)]
+    if not all(map(index.has, [*(unwrap(path)[0] for path in paths), *saved])):
+        index.learn_aliases(adapter.checkpoint.contents.aliases)
         paths = [index.aliases.get(unwrap(path)[0], path) for path in paths]
     index.prefixes = _known_prefixes(paths, adapter, index)
     replacements = list(_find_replacements(adapter, index))

@@ -53,6 +53,10 @@ def follow_adapter(
     return {key: record for key, record in tensors.items() if not _LANGUAGE_HEAD.match(key)}
 
 
+def is_in_task_head(key: str) -> bool:
+    return bool(_TASK_HEAD.match(key))
+
+
 def is_in_head(key: str) -> bool:
     return bool(_LANGUAGE_HEAD.match(key) or _TASK_HEAD.match(key))
 

@@ -1,5 +1,7 @@
 """A diffusers model, and a pipeline, which has a subfolder for each of its parts."""
 
+import os
+
 from ckpt_widgets.model.config import CONFIG_FILE, Config
 from ckpt_widgets.model.folders.kind import FolderKind, ModelFolder
 
@@ -17,8 +19,15 @@ def _parts(folder: ModelFolder) -> list[str]:
     A spare model that it does not name, such as another VAE, is a part too.
     """
     stated = folder.json(INDEX_FILE)
-    spare = [name for name in folder.entries if name not in stated and CONFIG_FILE in folder.subfolder(name)]
+    spare = [name for name in folder.entries if name not in stated and _is_spare_model(folder, name)]
     return [name for name, part in stated.items() if isinstance(part, list) and any(part) and name in folder] + spare
+
+
+def _is_spare_model(pipeline: ModelFolder, name: str) -> bool:
+    """A link is none, since it may lead to anyone's files."""
+    inner = pipeline.subfolder(name)
+    has_weights = any(file.endswith((".safetensors", ".bin")) for file in inner.entries)
+    return CONFIG_FILE in inner and has_weights and not os.path.islink(str(inner.place))
 
 
 def is_own_part(pipeline: ModelFolder, name: str) -> bool:

@@ -17,11 +17,11 @@ BIAS = "bias"
 VECTOR = "vector"  # any other learnt tensor; tokens and position tables may well stay at zero
 SCALES = "scales"  # of a quantized weight
 BUFFER = "buffer"  # not learnt: running statistics, optimizer state, tables, counters
-SENTINEL = "sentinel"  # a mask or an observer, where infinity and huge values mean "none"
+SENTINEL = "sentinel"  # a mask, an observer or a bound, where infinity and huge values mean "none"
 
 _MASK = re.compile(r"(.*[._/])?(masks?|masked_bias|causal_bias)")
 _RECOMPUTED = ("num_batches_tracked", "inv_freq", "position_ids", "token_type_ids", "relative_position_index")
-_OBSERVER = re.compile(r"(.*[._/])?(min|max)_vals?")
+_OBSERVER = re.compile(r"(.*[._/])?((min|max)_vals?|action_(low|high)|(lower|upper)_bounds?)")
 _GAIN = re.compile(r"(?i)(?:norm[^.]*|(?:^|[._])ln(?:_?[0-9f]+|_[a-z]+)?)(?:\.[0-9]+)?\.(?:weight|scale|gamma|g|w)$")
 _BUFFER = re.compile(
     r"(.*[._/])?((running|moving)_(mean|var|variance)|_mean|_variance|inv_freq|freqs(_cis|_cos|_sin)?|(cos|sin)_cached"

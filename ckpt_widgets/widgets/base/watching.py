@@ -1,6 +1,7 @@
 """Noticing that a cell has changed a live model or a file, so that no verdict outlives what it was about."""
 
 import os
+import re
 import sys
 import weakref
 import zlib
@@ -20,6 +21,7 @@ from ckpt_widgets.verify.frameworks.base import named_leaves
 # This much is read after each cell, so it must not be felt.
 _MOST_TENSORS, _BYTES_OF_EACH = 2000, 2**14
 _CONFIGS = ("config", "cfg", "args", "hparams")
+_SET_BY_A_PASS = re.compile("_|problem_type")
 
 
 class Watch:
@@ -103,8 +105,8 @@ def _write_counts(live: Any) -> dict[str, int]:
 
 def _settings(layer: Any) -> dict[str, object]:
     public = {name: value for name, value in vars(layer).items() if not name.startswith("_") and name != "training"}
-    settings = _plain_parts(public) | {name: value for name, value in public.items() if isroutine(value)}
-    settings |= {name: _plain_parts(vars(public[name])) for name in _CONFIGS if hasattr(public.get(name), "__dict__")}
+    settings = {name: value for name, value in public.items() if _is_plain(value) or isroutine(value)}
+    settings |= {name: _fields(public[name]) for name in _CONFIGS if name in public}
     if (torch := sys.modules.get("torch")) and isinstance(layer, torch.nn.Module):
         unsaved = public | {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set}
         tensors = {name: each for name, each in unsaved.items() if torch.is_tensor(each) and not each.grad_fn}
@@ -115,17 +117,15 @@ def _settings(layer: Any) -> dict[str, object]:
     return settings
 
 
-def _plain_parts(values: dict[Any, Any], depth: int = 2) -> dict[Any, object]:
-    """A copy of its numbers and texts, and of those in the dicts inside it."""
-    public = {name: value for name, value in values.items() if not str(name).startswith("_")}
-    inner = {
-        name: _plain_parts(value, depth - 1) for name, value in public.items() if isinstance(value, dict) and depth
-    }
-    return {name: repr(value) for name, value in public.items() if _is_plain(value)} | inner
+def _fields(config: Any) -> dict[Any, object]:
+    """transformers sets `problem_type` at the first pass that has labels."""
+    fields = config if isinstance(config, dict) else getattr(config, "__dict__", {})
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+    return {name: value for name, value in values.items() if _is_plain(value) and not _SET_BY_A_PASS.match(str(name))}
 
 
 def _is_plain(value: object) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str)
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str)
 
 
 def _after_each_cell(method: "weakref.WeakMethod[Callable[[], None]]") -> Callable[[], None]:
