@@ -95,7 +95,7 @@ def _first_values(record: TensorRecord) -> int:
 
 
 def _write_counts(live: Any) -> dict[str, int]:
-    if (torch := sys.modules.get("torch")) is None:
+    if (torch := sys.modules.get("torch")) is None or isinstance(live, Checkpoint):  # whose items are read anew
         return {}
     # Not a model's buffers, to which a pass may write and then put back what was there.
     is_module = is_live_model(live) and isinstance(live, torch.nn.Module)
