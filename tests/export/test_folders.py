@@ -167,6 +167,7 @@ def test_dequantized_weights_lose_their_quantization_config(tmp_path):
     assert config_in(tmp_path / "dense") == {"dtype": "float32"}
 
 
+@pytest.mark.slow
 def test_diffusers_and_peft_find_their_weights(tmp_path, export):
     diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
     vae = diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=2)
