@@ -69,3 +69,8 @@ class Contents:
         self.problems.append(problem)
         self.gaps.append(problem)
         self.files.append(FileEntry(file, error=problem))
+
+
+def blob_names(tensors: Tensors) -> set[str]:
+    """The files or URLs that these tensors are read from."""
+    return {blob.name for blob in {record.blob for record in tensors.values()} if blob and blob.name}

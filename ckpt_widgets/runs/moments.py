@@ -27,9 +27,12 @@ def read_back(steps: Sequence[Step], known: Faults, executor: Executor | None) -
 
 def other_networks(checkpoint: Checkpoint) -> list[str]:
     """The groups such as an EMA or a discriminator, if the weights are the open one."""
-    groups, optimizers = checkpoint.contents.groups, optimizer_groups(checkpoint.contents)
-    names = [name for name, tensors in groups.items() if any(key.endswith(("weight", "kernel")) for key in tensors)]
-    return [name for name in names if checkpoint.group == next(iter(groups)) != name and name not in optimizers]
+    (main, _), *others = checkpoint.contents.groups.items()
+    if checkpoint.group != main:
+        return []
+    optimizers = optimizer_groups(checkpoint.contents)
+    names = (name for name, tensors in others if any(key.endswith(("weight", "kernel")) for key in tensors))
+    return [name for name in names if name not in optimizers]
 
 
 def _fault(checkpoint: Checkpoint, executor: Executor | None) -> str:

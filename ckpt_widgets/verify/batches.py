@@ -21,12 +21,15 @@ def other_batch(source_inputs: Any, target_inputs: Any, seed: int) -> tuple[Any,
     """None if nothing can be varied. Masks stay, and so does an input that only one model gets."""
     theirs, ours, random = _arrays(source_inputs), _arrays(target_inputs), np.random.default_rng(seed)
     changed: dict[int, np.ndarray] = {}
+    distinct = {id(array): _distinct(array) for array in (*theirs, *ours)}
     for array in theirs:
-        values = _distinct(array)
-        twins = [each for each in ours if np.array_equal(_distinct(each), values)]
+        values = distinct[id(array)]
+        alike, twins = (
+            [each for each in side if np.array_equal(distinct[id(each)], values)] for side in (theirs, ours)
+        )
         if id(array) not in changed and twins and len(values) > _MOST_VALUES_OF_A_MASK and np.isfinite(values).all():
             new = _other_values(values, random)
-            for each in (*(each for each in theirs if np.array_equal(_distinct(each), values)), *twins):
+            for each in (*alike, *twins):
                 changed[id(each)] = new[np.searchsorted(values, each.astype(np.float64))].astype(each.dtype)
     # With nothing else, the first input is the data, though it looks like a mask: all zeros, or all ones.
     for array in theirs[:1] if not changed else ():

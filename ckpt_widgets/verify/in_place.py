@@ -58,7 +58,7 @@ def _extra_state(model: Any, conversion: Conversion) -> Iterator[None]:
         warn_caller(f"Not loaded, as it is no plain data or its module cannot take it: {listed(lost)}.")
 
     def tensor(key: str, stored: TensorRecord) -> Any:
-        return to_torch(read_array(conversion.records.get(key, stored)).copy())
+        return to_torch(read_array(conversion.records.get(key, stored)))
 
     with ExitStack() as undo:
         for name, value in entries.items():

@@ -8,6 +8,7 @@ from pathlib import Path
 from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.errors import CheckpointError
 from ckpt_widgets.core.wording import format_bytes
+from ckpt_widgets.formats.contents import blob_names
 from ckpt_widgets.formats.files.location import Location
 from ckpt_widgets.formats.folders import file_names
 from ckpt_widgets.model.folders import kind_of_folder, modules_of
@@ -48,8 +49,7 @@ class _Lister:
         self.listing = Listing()
         self._model, self._destination, self._whole = model, str(destination), whole
         self._root = os.path.realpath(str(folder.place))
-        sources = (model.records, *model.contents.made_of)
-        self._read = {blob.name for blob in {record.blob for each in sources for record in each.values()} if blob}
+        self._read = blob_names(model.records).union(*map(blob_names, model.contents.made_of))
         self._modules, self._parts = modules_of(folder), kind_of_folder(folder).parts(folder)
         self._add_entries(list(folder.entries.values()), "")
 

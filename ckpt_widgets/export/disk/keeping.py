@@ -14,7 +14,7 @@ from ckpt_widgets.export.content.companions import same_bytes
 from ckpt_widgets.export.destination import files_listed_in
 from ckpt_widgets.export.ledger import Ledger
 from ckpt_widgets.export.request import Output, Request
-from ckpt_widgets.formats.contents import Contents, Tensors
+from ckpt_widgets.formats.contents import Contents, Tensors, blob_names
 from ckpt_widgets.formats.files.location import LocalPath
 from ckpt_widgets.formats.files.probe import Probe
 from ckpt_widgets.formats.folders import file_names
@@ -156,8 +156,7 @@ def _beside_weights(old: Contents, request: Request) -> list[str]:
 
 
 def files_read(tensors: Tensors) -> set[str]:
-    blobs = {record.blob for record in tensors.values()}
-    return {os.path.realpath(name) for name in {blob.name for blob in blobs if blob and blob.name}}
+    return set(map(os.path.realpath, blob_names(tensors)))
 
 
 def _holds(file: Path, blob: Blob) -> bool:

@@ -69,10 +69,10 @@ def _has_factors(key: str, before: Base, after: Base) -> bool:
     is_matrix = len(new.shape) >= 2 and new.shape == old.shape and new.numel > 0 and is_floating(new.dtype)
     if not is_matrix or len(before.tied(key)) > 1 or kind_of(key, after.records) == NORMALIZATION:
         return False
-    # A bare parameter is adapted only where it is a stack of experts; a class token or a position table is not.
     if is_stack(key, new.shape) and min(new.shape) > 1:
         return True
     layer = before.loaded.layer_of(key) if before.loaded else None
+    # Any other bare parameter, such as a class token or a position table, is not adapted.
     return weight_path(key) != key and (layer is None or _can_be_wrapped(layer, key))
 
 

@@ -32,7 +32,7 @@ def follow_adapter(
 
     `trained_config` is the config.json that a trainer saved beside the adapter.
     """
-    if not any(map(_TASK_HEAD.match, tensors)):
+    if not any(map(is_in_task_head, tensors)):
         return tensors
     for name in _LABEL_FIELDS:
         if trained_config.get(name) is not None:
@@ -58,7 +58,7 @@ def is_in_task_head(key: str) -> bool:
 
 
 def is_in_head(key: str) -> bool:
-    return bool(_LANGUAGE_HEAD.match(key) or _TASK_HEAD.match(key))
+    return bool(_LANGUAGE_HEAD.match(key)) or is_in_task_head(key)
 
 
 def follow_class(edit: ConfigEdit, before: Tensors, after: Tensors, *, is_tied: bool) -> None:

@@ -15,6 +15,7 @@ from ckpt_widgets.checkpoint import Checkpoint
 from ckpt_widgets.core.dtypes import as_bytes
 from ckpt_widgets.core.record import TensorRecord
 from ckpt_widgets.core.values import iter_blocks
+from ckpt_widgets.formats.contents import blob_names
 from ckpt_widgets.verify.frameworks import is_live_model, runner_for
 from ckpt_widgets.verify.frameworks.base import named_leaves
 
@@ -69,8 +70,7 @@ def stamper_of(source: Any) -> Callable[[], object]:
     """For a live model or state_dict, or for the files of a `Checkpoint`."""
     if not isinstance(source, Checkpoint):
         return partial(stamp_of_weights, source)
-    names = {blob.name for blob in {record.blob for record in source.records.values()} if blob}
-    files = list(filter(os.path.isfile, names))
+    files = list(filter(os.path.isfile, blob_names(source.records)))
     return lambda: [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
 
 
